@@ -65,6 +65,11 @@ class _Traces:
 class BrokenDataError(InputError):
     """The data checks or the gate have stopped the night."""
 
+    @property
+    def causes(self) -> str:
+        """The lines between the verdict and the advice."""
+        return " ".join(line.strip() for line in str(self).splitlines()[1:-1])
+
 
 class Ledger:
     """The writer of one night's entries in the registry's log.

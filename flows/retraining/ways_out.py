@@ -16,6 +16,8 @@ from shardfit.promotion.drift import Drift
 from shardfit.promotion.limits import CLEAR_ERRORS, CLEAR_LOSS, REWRITTEN_SHARE
 from shardfit.storage.models.model_folder import write_profiles
 from shardfit.storage.registry.entries import Decision
+from shardfit.storage.registry.file_lists import FileLists
+from shardfit.storage.registry.registry import Registry
 from shardfit.storage.runs.night_findings import NightFindings, write_night_findings
 from shardfit.tasks.steps import keep_step
 
@@ -51,6 +53,8 @@ def _judge_night(venue: Venue, kind: Kind) -> Judgement:
         if with_them.ruling.passes:
             return with_them
         cause = with_them.ruling.reason
+    except BrokenDataError as error:
+        cause = error.causes
     except InputError as error:
         cause = str(error)
     announce(Notice(left_out_sentence(blamed)))
@@ -100,11 +104,24 @@ def _repaired_to(venue: Venue, kind: Kind) -> Champion | None:
     for ancestor in ledger.ancestors():
         promotion = ledger.registry.promotions[later.version.number]
         did_harm = any(each.is_loss(CLEAR_LOSS, CLEAR_ERRORS) for each in promotion.on_old_rows.values())
-        may_be_a_repair = may_be_a_repair or did_harm or bool(promotion.waived)
+        is_replaced = _has_replaced_a_file(ledger.registry, kind, later, ancestor)
+        may_be_a_repair = may_be_a_repair or did_harm or bool(promotion.waived) or is_replaced
         if may_be_a_repair and _rewritten(venue, kind, ancestor)[0] < REWRITTEN_SHARE:
             return ancestor
         later = ancestor
     return None
+
+
+def _has_replaced_a_file(registry: Registry, kind: Kind, version: Champion, parent: Champion) -> bool:
+    """Whether a file that came with this version now has other content.
+
+    A module's items have no ids, so one with a corrected label only shows as one that vanished and one that is new.
+    """
+    lists = FileLists(registry.home)
+    own = lists.read(version.version.data_fingerprint) or {}
+    earlier = lists.read(parent.version.data_fingerprint) or own
+    tonight = kind.training_files()
+    return any(tonight.get(name, own[name]) != own[name] for name in own.keys() - earlier.keys())
 
 
 def _rewritten(venue: Venue, kind: Kind, version: Champion) -> tuple[float, bool]:

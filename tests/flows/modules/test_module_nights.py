@@ -15,10 +15,12 @@ from shardfit.configs.task import TaskConfig
 from shardfit.data.rows.keyed_rows import KeyedRows
 from shardfit.data.rows.keying import EarlierRows, Keying
 from shardfit.data.rows.marks import RowMark
+from shardfit.flows.retraining import ways_out
 from shardfit.flows.training.leftovers import collect_leftovers
 from shardfit.kinds.module.files import StoredFile
 from shardfit.kinds.module.rows import ItemRows, files_as_rows
 from shardfit.learning.modules.items import Items
+from shardfit.promotion.gate import Ruling
 from shardfit.storage.fs.store import Store
 from shardfit.storage.models.dev_values import read_dev_values
 
@@ -84,6 +86,34 @@ def test_each_edit_is_noticed_and_a_smaller_loss_wins_nothing(tmp_path, caplog):
     (tmp_path / "helper.py").write_text("FACTOR = 1")
     night = shardfit.retrain(job, ["tasks.main.options={width: 32}", "training.max_epochs=3"])
     assert night.version == 2 and shardfit.load(job).module.layers[0].out_features == 32
+
+
+@pytest.mark.parametrize(
+    ("comment", "settings"),
+    [("# A comment.", []), pytest.param("", ["tasks.main.options={width: 32}"], marks=pytest.mark.thorough)],
+    ids=["code", "options"],
+)
+def test_an_edit_lets_no_broken_file_through(tmp_path, comment, settings):
+    job = project(tmp_path, range(1), 120)
+    write_points(tmp_path, ["new"], 120, seed=1, flip=True)
+    (tmp_path / "helper.py").write_text(f"FACTOR = 1\n{comment}")
+    with pytest.raises(shardfit.InputError, match=r"(?s)version 1 stays the champion.*new\.npy"):
+        shardfit.retrain(job, settings)
+
+
+def test_repaired_items_replace_a_champion_that_learnt_the_broken_ones(tmp_path, monkeypatch):
+    job = project(tmp_path, range(1), 120)
+    write_points(tmp_path, ["new"], 480, seed=1, flip=True)
+    with monkeypatch.context() as patch:
+        patch.setattr("shardfit.flows.retraining.night.decide", lambda *_: Ruling("promoted", "The gate missed it."))
+        assert shardfit.retrain(job).version == 2
+    write_points(tmp_path, ["new"], 480, seed=1)
+    with monkeypatch.context() as patch:
+        # A harm that showed when it was promoted would be another way to the repair.
+        patch.setattr(ways_out, "CLEAR_LOSS", np.inf)
+        repaired = shardfit.retrain(job)
+    assert repaired.version == 3
+    assert "again as version 1 had them" in repaired.reason
 
 
 def test_a_night_that_leaves_a_dead_champion_fails(tmp_path):
