@@ -67,7 +67,7 @@ def load_starting_weights(network: Network, config: Config, factory: Factory | N
     if parent is None:
         return None
     old = load_network(_parent_folder(config), parent, factory)
-    return f"From model.init_from: {transfer_weights(old, network, ancestors_in(parent, config.tasks))}"
+    return f"From the earlier model: {transfer_weights(old, network, ancestors_in(parent, config.tasks))}"
 
 
 def parent_model(config: Config) -> StoredModel | None:

@@ -170,7 +170,7 @@ def test_a_fault_that_is_learnt_for_its_own_dates_alone_is_never_served(prefect_
     assert road.retrain(*settings).decision == "promoted"
 
     faulty = counts_of(6)
-    write(faulty.assign(price=faulty.price.where(faulty.when.dt.hour < 18, 150)), road.data / "6.csv")
+    write(faulty.assign(price=faulty.price.where(faulty.when.dt.hour < 18, faulty.price + 85)), road.data / "6.csv")
     held = road.retrain(*settings)
     assert (held.decision, held.version) == ("held", 1)
     assert "old rows with the new dates" in held.reason

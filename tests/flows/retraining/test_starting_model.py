@@ -40,7 +40,7 @@ def test_init_from_is_refused_with_the_share_of_dev_rows_that_it_has_seen(train,
     assert "rows of model.init_from are not in its store" in said(train)
     write(rows[300:400], tmp_path / "c.csv")
     train(job, f"model.init_from={parent}")
-    assert "From model.init_from" in said(train) and "not in its store" not in said(train)
+    assert "From the earlier model" in said(train) and "not in its store" not in said(train)
 
 
 def test_a_model_whose_store_is_closed_can_still_be_started_from(train, tmp_path, monkeypatch):
@@ -54,7 +54,7 @@ def test_a_model_whose_store_is_closed_can_still_be_started_from(train, tmp_path
 
     monkeypatch.setattr(LocalFileSystem, "ls", refusing)
     train(job, f"model.init_from={parent.model}", f"store={tmp_path / 'other'}")
-    assert "not in its store" in said(train) and "From model.init_from" in said(train)
+    assert "not in its store" in said(train) and "From the earlier model" in said(train)
 
 
 @pytest.mark.parametrize("levels", [12, 20])
@@ -65,7 +65,7 @@ def test_rows_that_are_equal_by_chance_are_no_obstacle(train, tmp_path, levels):
     parent = train(settings_for(str(distinct), dev_fraction=0), "training.max_epochs=1")
     job = settings_for(str(write(rows[1000:], tmp_path / "b.csv")), dev_fraction=0.5)
     train(job, f"model.init_from={parent.model}", "training.max_epochs=1")
-    assert "From model.init_from" in said(train)
+    assert "From the earlier model" in said(train)
 
 
 def test_nor_are_copies_that_are_as_common_as_among_the_training_rows(train, tmp_path):
@@ -74,7 +74,7 @@ def test_nor_are_copies_that_are_as_common_as_among_the_training_rows(train, tmp
     parent = train(settings_for(str(write(old, tmp_path / "a.csv")), dev_fraction=0), "training.max_epochs=1")
     job = settings_for(str(write(rows[500:], tmp_path / "b.csv")), dev=str(write(dev, tmp_path / "c.csv")))
     train(job, f"model.init_from={parent.model}", "training.max_epochs=1")
-    assert "From model.init_from" in said(train)
+    assert "From the earlier model" in said(train)
 
 
 @pytest.mark.parametrize("tick", [0, 1], ids=["same values", "tenure ticks"])
@@ -85,7 +85,7 @@ def test_a_larger_holdout_starts_from_scratch_once(project, tick):
     rows.tenure += tick
     write(rows[:600], project.data / "0.csv")
     project.retrain(*WARM, "tasks.main.dev_fraction=0.4")
-    assert SCRATCH in said(project) and "From model.init_from" not in said(project) and not is_warm(project)
+    assert SCRATCH in said(project) and "From the earlier model" not in said(project) and not is_warm(project)
     write(rows, project.data / "0.csv")
     assert project.retrain(*WARM, "tasks.main.dev_fraction=0.4").version == 3 and is_warm(project)
 

@@ -78,7 +78,7 @@ def test_the_gate_judges_it_against_a_plain_champion_and_its_own_kind(prefect_ur
     assert project.retrain().decision == "promoted"
     assert "Training starts from scratch: model.members is 4, but it is None" in said(project)
     project.add_rows(200)
-    assert project.retrain("retrain.margin=-1").decision == "promoted" and "From model.init_from" in said(project)
+    assert project.retrain("retrain.margin=-1").decision == "promoted" and "From the earlier model" in said(project)
     untrained = ["retrain.warm_start=false", "training={max_epochs: 1, optimizer: {lr: 1e-30}}"]
     assert project.retrain(*untrained).decision == "rejected"
 
