@@ -14,6 +14,8 @@ _TRAINING = r"/(blocks|log)\b"
 _NEW_WEIGHTS = r"^PUT .*/blocks/(\d+)-model-weights"
 # Unless the optimizer is partitioned, only the first replica's state is stored.
 _READ_PARTITION = r"^GET .*/blocks/(\d+)-optimizer-[1-9]"
+_WROTE_PARTITION = r"^PUT .*/blocks/(\d+)-optimizer-[1-9]"
+_READ_ANY_STATE = r"^GET .*/blocks/(\d+)-optimizer-"
 _STREAMED_FILE = r"^GET .*/data/\d+/\d+\.npy"
 
 
@@ -110,7 +112,10 @@ def resize_a_partitioned_optimizer(rig, random):
     change = change_the_worker_count(rig, random)
 
     def has_moved():
-        return _rounds_in(rig.proxy.seen[seen:], _READ_PARTITION) and rig.last_rounds_workers() == len(rig.workers)
+        # Which partition moves depends on the workers' ports, and it may be the first.
+        since = rig.proxy.seen[seen:]
+        was_read = _rounds_in(since, _READ_ANY_STATE) and _rounds_in(since, _WROTE_PARTITION)
+        return was_read and rig.last_rounds_workers() == len(rig.workers)
 
     return change and rig.sees(has_moved) and f"{change}, and a partition moved"
 
