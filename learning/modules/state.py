@@ -50,7 +50,10 @@ def checksum(tensor: Tensor) -> list[Any]:
         sparse = tensor.detach().to_sparse().coalesce()
         return [*tensor.shape, *checksum(sparse.indices()), *checksum(sparse.values())]
     octets = bytes_of(tensor.resolve_conj().contiguous())
-    words = functional.pad(octets, (0, -len(octets) % _BYTES_IN_A_ROW)).view(-1, _BYTES_IN_A_ROW)
+    # Padding makes a copy, which a view into other storage also needs, to be aligned.
+    if len(octets) % _BYTES_IN_A_ROW or octets.storage_offset():
+        octets = functional.pad(octets, (0, -len(octets) % _BYTES_IN_A_ROW))
+    words = octets.view(-1, _BYTES_IN_A_ROW)
     found = list(tensor.shape)
     for dim in (0, 1):
         sums = words.view(torch.int64).sum(dim=dim)

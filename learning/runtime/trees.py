@@ -94,12 +94,15 @@ def _generator(kind: str, state: Any) -> Any:
     return generator
 
 
-def pack_tree(tree: Any, prefix: str = "") -> dict[str, Tensor]:
-    """Flatten a tree into named tensors on the CPU, one of which holds its outline as JSON."""
+def pack_tree(tree: Any, prefix: str = "", *, copy: bool = True) -> dict[str, Tensor]:
+    """Flatten a tree into named tensors on the CPU, one of which holds its outline as JSON.
+
+    Without `copy`, they may share the tree's memory.
+    """
     tensors: dict[str, Tensor] = {}
 
     def note(tensor: Tensor) -> int:
-        tensors[f"{prefix}{len(tensors)}"] = tensor.detach().to_dense().to("cpu", copy=True)
+        tensors[f"{prefix}{len(tensors)}"] = tensor.detach().to_dense().to("cpu", copy=copy)
         return len(tensors) - 1
 
     outline = bytearray(json.dumps(outline_of(tree, note)).encode())

@@ -150,8 +150,10 @@ def _load_state(optimizer: optim.Optimizer, state_dict: dict[str, Any]) -> None:
 def own_optimizer_state(segments: Segments) -> dict[str, Tensor]:
     """Pack the state of a module's own optimizers as named tensors."""
     with blaming("The state of the module's optimizer cannot be stored", "Keep only tensors and plain values in it"):
-        packed = pack_tree([each.state_dict() | {"counters": _counters(each)} for each in segments.optimizers])
-    return without_zero_rows(packed)
+        states = [each.state_dict() | {"counters": _counters(each)} for each in segments.optimizers]
+        packed = pack_tree(states, copy=False)
+    # The state of a sparse table is mostly zeros, so only what is left of it is copied.
+    return {name: tensor.clone() for name, tensor in without_zero_rows(packed).items()}
 
 
 def _counters(optimizer: optim.Optimizer) -> dict[str, Any]:

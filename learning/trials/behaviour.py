@@ -25,7 +25,8 @@ from shardfit.learning.modules.state import ModuleState, checksum, name_of
 from shardfit.learning.runtime.devices import computing
 from shardfit.learning.runtime.generators import seed_generators
 from shardfit.learning.runtime.trees import leaves_of
-from shardfit.learning.sync.partitions import load_named, named_tensors, saved_buffers
+from shardfit.learning.sync.partitions import is_trained, load_named, named_tensors, saved_buffers
+from shardfit.learning.sync.sparse_rows import as_patch, changed_rows, patched, sparse_tables
 from shardfit.learning.training.context import TrainingContext
 from shardfit.learning.training.updates import Updater
 from shardfit.learning.trials.fresh_process import in_fresh_process
@@ -95,19 +96,20 @@ class ModuleTrial:
 
 @dataclass(frozen=True)
 class _Stored:
-    """What a checkpoint or a model folder holds."""
+    """What a checkpoint or a model folder holds. Of each sparse table, it has only the `rows` that were trained."""
 
     weights: Tensors
+    rows: Tensors
     changes: Tensors
 
     @classmethod
-    def of(cls, learner: ModuleLearner) -> "_Stored":
-        weights = TensorsOnDisk(learner.trained_tensors())
-        return cls(weights, {name: each.clone() for name, each in learner.changed_state().items()})
+    def of(cls, learner: ModuleLearner, rows: Tensors) -> "_Stored":
+        weights = TensorsOnDisk(as_patch(_weights_of(learner), rows))
+        return cls(weights, rows, {name: each.clone() for name, each in learner.changed_state().items()})
 
     def load_into(self, learner: ModuleLearner) -> ModuleLearner:
         learner.eval().load_changed_state(self.changes)
-        load_named(learner.module, self.weights)
+        load_named(learner.module, patched(_weights_of(learner), self.weights))
         return learner
 
 
@@ -159,7 +161,7 @@ def _straight_through(trial: ModuleTrial, owner: ModuleLearner, items: Items) ->
     collator = learner.collator(train=True)
     for step in range(_RESUMED_STEP):
         trial.take_step(learner, updater, trial.batch(items, collator, step), step)
-    checkpoint = _Stored.of(learner)
+    checkpoint = _Stored.of(learner, _differing_rows(learner, owner))
     optimizer = TensorsOnDisk(updater.state())
 
     # In plain PyTorch the dataset belongs to the very module that trains.
@@ -167,9 +169,27 @@ def _straight_through(trial: ModuleTrial, owner: ModuleLearner, items: Items) ->
     batch = trial.batch(items, learner.collator(train=True), _RESUMED_STEP)
     hashes = _hashes(batch)
     losses = trial.take_step(learner, updater, batch, _RESUMED_STEP)
-    model = _Stored.of(learner)
+    last_rows = _differing_rows(learner, owner)
+    rows = {name: torch.cat([checkpoint.rows[name], last_rows[name]]).unique() for name in checkpoint.rows}
+    model = _Stored.of(learner, rows)
     scored = _score(trial, learner, model.load_into(owner))
     return _Straight(first_tensors, checkpoint, optimizer, hashes, losses, model, scored)
+
+
+def _weights_of(learner: ModuleLearner) -> dict[str, Tensor]:
+    """Name the trained tensors, on the CPU. Those that are there already are not copied."""
+    return {name: each.cpu() for name, each in learner.trained_tensors().items()}
+
+
+def _differing_rows(learner: ModuleLearner, other: ModuleLearner) -> dict[str, Tensor]:
+    """Find, for each trained sparse table, the rows in which two modules differ."""
+    tables = sparse_tables(learner.module)
+    theirs = dict(other.module.named_parameters())
+    return {
+        name: changed_rows(theirs[name].detach(), each.detach().cpu())
+        for name, each in learner.module.named_parameters()
+        if each in tables and is_trained(each) and each.dtype == torch.float32 and each.shape == theirs[name].shape
+    }
 
 
 def _compare_as_a_job(trial: ModuleTrial, straight: _Straight, *, is_falling: bool) -> bool:
@@ -230,9 +250,9 @@ def _resuming_fault(trial: ModuleTrial, straight: _Straight) -> str | None:
     if not _are_close(straight.losses, trial.take_step(learner, updater, batch, _RESUMED_STEP), trial):
         return "a resumed run has another loss on the same batch"
     if trial.repeats_exactly:
-        for name, tensor in _Stored.of(learner).weights.items():
+        for name, tensor in as_patch(_weights_of(learner), straight.model.rows).items():
             if not _are_close(straight.model.weights[name], tensor, trial):
-                return f"a resumed run updates {name} otherwise"
+                return f"a resumed run updates {name.partition('/')[0]} otherwise"
     # A batch may be loaded before or after the steps that come before it.
     return _first_difference(
         straight.batch, _hashes(load()), "after a step, the same items give a batch with another {}"
@@ -285,5 +305,8 @@ def _are_close(first: Tensor, second: Tensor, trial: ModuleTrial) -> bool:
     """Whether two tensors are equal, within the rounding or noise of the trial's device."""
     if first.shape != second.shape:
         return False
+    # This takes no memory, while allclose takes several times a large table's.
+    if torch.equal(first, second):
+        return True
     tolerance = _ROUNDING if trial.repeats_exactly else _NOISE
     return torch.allclose(first.float(), second.float(), tolerance, tolerance**2, equal_nan=True)

@@ -75,6 +75,11 @@ DATASET = "def dataset(self, files, train):"
             r"a resumed run updates layers\.0\.bias otherwise",
         ),
         (
+            "def __init__(self): super().__init__(); self.table = torch.nn.Embedding(9, 2, sparse=True)\n"
+            "    def after_step(self, step): WORDS[step] = 1; self.table.weight.data[3] += len(WORDS)",
+            r"a resumed run updates table\.weight otherwise",
+        ),
+        (
             "def __init__(self): super().__init__(); self.steps = __import__('itertools').count(1)\n"
             "    def step(self, b): return super().step([b[0] * next(self.steps), b[1]])",
             "a resumed run has another loss",
