@@ -93,7 +93,7 @@ def decide(comparison: Comparison, night: Circumstances, config: Config) -> Ruli
     if awaited:
         return Ruling("held", " ".join([*awaited, *comparison.remarks]), drift=Drift.UNCONFIRMED)
     outcome: Outcome = "held" if config.retrain.approval == "manual" else "promoted"
-    reason = " ".join([reason, *confirmed])
+    reason = " ".join([reason, *confirmed, *_losses_by_luck(comparison, night)])
     return Ruling(outcome, reason, {} if night.is_accepted else losses, Drift.CONFIRMED if confirmed else None)
 
 
@@ -276,6 +276,16 @@ def _described(task: str, comparison: Comparison) -> Iterator[str]:
     if comparison.is_before_refit and evidence.new:
         found = evidence.new.difference
         yield f"Before its refit, {subject} was {found} on {found.rows:,} new dev rows."
+
+
+def _losses_by_luck(comparison: Comparison, night: Circumstances) -> Iterator[str]:
+    """Say why a loss that reads as clear does not count."""
+    for task, evidence in comparison.evidence.items():
+        differences = [each.difference for each in (evidence.old, evidence.new) if each]
+        losses = [each.change for each in differences if each.is_loss(CLEAR_LOSS, CLEAR_ERRORS)]
+        limit = night.clear_loss(task)
+        if losses and max(losses) <= limit:
+            yield f"On {task!r}, training anew can cost up to {limit:.0%} by luck, as the earlier versions show."
 
 
 def _objections(comparison: Comparison, night: Circumstances, config: Config) -> Iterator[str]:

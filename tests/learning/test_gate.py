@@ -135,6 +135,12 @@ def test_a_file_that_stopped_a_night_does_not_come_back_on_stored_scores_alone()
     assert decide(comparison, Circumstances("a guess", scores, is_suspect=True), config()).outcome == "rejected"
 
 
+def test_a_promotion_says_why_a_clear_loss_does_not_count():
+    changes = {"main": [0.06, -0.07, 0.05, -0.04]}
+    assert "up to 22% by luck" in ruling_for(paired(0.1), paired(0.0), earlier_changes=changes).reason
+    assert "luck" not in ruling_for(paired(0.05), paired(0.0), earlier_changes=changes).reason
+
+
 def test_small_losses_do_not_add_up():
     losses = {}
     outcomes = []
