@@ -181,6 +181,7 @@ def test_a_query_resumes_on_its_snapshot_with_the_same_nights(tmp_path, monkeypa
     assert shardfit.backtest(job, every="10d").nights == clean.nights
 
 
+@pytest.mark.thorough
 def test_texts_and_sentences_go_by_file_also_in_a_sandbox(tmp_path):
     job = text_job(tmp_path, "intent", "entities", count=1) | ONE_SHARD
     job["training"] |= {"max_epochs": 3, "batch_size": 4, "optimizer": {"lr": 0.03}}

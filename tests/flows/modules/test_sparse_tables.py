@@ -82,7 +82,7 @@ def test_it_equals_one_large_batch_in_plain_pytorch(train, job):
     torch.testing.assert_close(trained(result, type(plain)).state_dict(), plain.state_dict(), rtol=0, atol=1e-5)
 
 
-@pytest.mark.parametrize("route", ["auto", "gloo", "store"])
+@pytest.mark.parametrize("route", ["auto", "gloo", pytest.param("store", marks=pytest.mark.thorough)])
 def test_two_workers_give_the_weights_of_one(train, cluster, job, tmp_path, route):
     alone = train(job, *PATCHED, f"store={tmp_path / 'alone'}")
     cluster.wait_for_workers(2, timeout=120)

@@ -111,7 +111,7 @@ def test_the_gate_counts_old_rows_as_training_does(tmp_path, key, half_life):
     assert found.champion == pytest.approx(np.average(errors, weights=weights), rel=1e-3)
 
 
-@pytest.mark.parametrize("dated", [True, False], ids=["by date", "at random"])
+@pytest.mark.parametrize("dated", [True, pytest.param(False, marks=pytest.mark.thorough)], ids=["by date", "at random"])
 def test_an_update_learns_a_new_category_and_resumes_to_the_same_weights_on_other_workers(tmp_path, cluster, dated):
     new = sales(3000, 3200, dated=dated)
     new.loc[::3, "shop"] = "c"

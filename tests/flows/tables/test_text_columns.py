@@ -38,6 +38,7 @@ def test_a_text_is_scikit_learns_unit_vector_of_ngrams(tmp_path):
         np.testing.assert_allclose(layers.vectors(rows, network.shared), expected[rows["row"]].clip(0), atol=1e-5)
 
 
+@pytest.mark.thorough
 def test_a_champion_without_text_is_replaced_and_the_text_is_checked_from_then_on(prefect_url, tmp_path):
     frame = reviews(1200)
     job, later = quick_job(frame[:600], tmp_path / "a.csv", dev_fraction=0.3), frame[900:]

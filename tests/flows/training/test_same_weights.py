@@ -95,6 +95,7 @@ def place(request, tmp_path):
     return str(tmp_path) if request.param == "local" else request.getfixturevalue("bucket")
 
 
+@pytest.mark.thorough
 def test_dying_after_each_write_of_train(train, place, tmp_path, monkeypatch):
     job = shapes_job(tmp_path, rows=100) | {"parallel": {"sync": "diloco"}, "store": f"{place}/clean"}
     with remains_after_each_write(job["store"], {}, monkeypatch) as remains:
