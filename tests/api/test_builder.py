@@ -394,6 +394,7 @@ print(round(model.predict([[1.0]]).item()))
 """
 
 
+@pytest.mark.thorough
 def test_a_class_that_has_no_file_reaches_a_worker(prefect_url, monkeypatch, tmp_path):
     monkeypatch.setenv("PREFECT_API_URL", prefect_url)
     done = subprocess.run([sys.executable, "-"], input=SCRIPT, capture_output=True, text=True, cwd=tmp_path)

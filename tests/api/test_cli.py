@@ -49,6 +49,7 @@ def test_predict_imports_neither_prefect_nor_dask(model, tmp_path):
     assert status == 0 and "torch" in modules and not modules & {"prefect", "dask", "distributed"}
 
 
+@pytest.mark.thorough
 def test_demo_prints_one_json_object_and_no_chatter(prefect_url, tmp_path):
     done = run_process("demo", "--json", "--set", "training.max_epochs=6", api_url=prefect_url, cwd=tmp_path)
     result = json.loads(done.stdout)
@@ -76,6 +77,7 @@ def test_a_terminal_gets_a_progress_bar_and_a_closing_table(prefect_url, tmp_pat
     assert re.search(r"accuracy +f1 +precision +recall +auc", text) and "Model:   store/sample/runs/" in text
 
 
+@pytest.mark.thorough
 def test_a_script_needs_no_main_guard_and_no_server(tmp_path):
     job = shapes_job(tmp_path) | {"compute": {"workers": 1, "device": "cpu"}}
     (tmp_path / "script.py").write_text(f"import shardfit\nprint('started')\nprint(shardfit.train({job!r}).epochs)")

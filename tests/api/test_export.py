@@ -59,6 +59,7 @@ def test_tables_with_gaps_and_new_categories(train, cli, tmp_path):
     assert str(Path(shardfit.__file__).parent.parent).encode() not in (tmp_path / "main.onnx").read_bytes()
 
 
+@pytest.mark.thorough
 def test_the_built_in_encoder(train, tmp_path):
     # Words are spelt by an LSTM, so this covers both kinds of cell.
     options = [f"model.encoder.{each}" for each in ("rnn=gru", "layers=2", "highway=true", "distance_size=4")]

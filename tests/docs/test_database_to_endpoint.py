@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from manual import blocks
 from servers import Processes, eventually, free_port
 
@@ -19,6 +20,7 @@ def output_of(command):
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
+@pytest.mark.thorough
 def test_the_answer_changes_after_a_scheduled_promotion(cli, postgres, tmp_path):
     port = free_port()
     changes = {

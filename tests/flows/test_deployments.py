@@ -128,6 +128,7 @@ def run_each_deployment(shell, name, overrides, on_a_worker):
 
 
 @pytest.mark.parametrize("on_a_worker", [pytest.param((), id="here"), ALL_ON_A_WORKER])
+@pytest.mark.thorough
 def test_the_repositorys_deployments(api, tmp_path, cli, on_a_worker):
     shutil.copytree(ROOT / "configs" / "examples", tmp_path / "configs" / "examples", ignore=lambda *_: ["runs"])
     cli("init", "configs/examples/classification.yaml", "--prefect")

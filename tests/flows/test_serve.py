@@ -115,6 +115,7 @@ def test_a_schedule_works_off_its_backlog_in_turn_and_announces_its_decisions(tm
     assert shardfit.load(config).weights_sha256 == first.weights_sha256
 
 
+@pytest.mark.thorough
 def test_a_server_that_is_given_gets_the_deployment_and_its_first_run(cli, prefect_url, tmp_path, monkeypatch):
     monkeypatch.setattr("prefect.serve", runner := Mock())
     (project := Project(tmp_path)).add_rows(50)

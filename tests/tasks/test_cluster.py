@@ -122,6 +122,7 @@ def test_a_job_avoids_the_worker_that_another_flow_is_using(cluster, tmp_path):
             assert busy.result() and usual not in chosen
 
 
+@pytest.mark.thorough
 def test_prefect_dask_with_persisted_results_and_a_module_that_holds_a_lock(
     train, cluster, trap, tmp_path, monkeypatch
 ):

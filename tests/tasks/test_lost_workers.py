@@ -101,6 +101,7 @@ def test_a_shard_whose_worker_dies_before_it_answers_counts_once_and_is_not_trai
     [(signal.SIGSTOP, {"silence_seconds": 4}, "was silent"), (None, {"deadline_seconds": 6}, "at its deadline")],
     ids=["stopped", "hung"],
 )
+@pytest.mark.thorough
 def test_a_stuck_worker_is_replaced(train, workers, clean, trap, tmp_path, sent, limit, news):
     running, victim = trap.catch(train, restless_job(tmp_path, trap), on(workers, **limit))
     if sent:

@@ -101,6 +101,7 @@ def test_so_does_a_dev_file_of_rows_that_were_trained_on(project):
 
 
 @pytest.mark.parametrize(("files", "rows"), [(30, 4), (1, 120)], ids=["files", "items"])
+@pytest.mark.thorough
 def test_a_module_is_held_to_the_same(train, tmp_path, files, rows):
     job = job_for(tmp_path, "own_modules:Points", write_points(tmp_path, range(files), rows), dev_fraction=0.2)
     job["training"]["max_epochs"] = 1

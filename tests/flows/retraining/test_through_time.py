@@ -72,7 +72,9 @@ def rmse(result, rows):
     return np.sqrt(np.mean((shardfit.load(result.model).predict(rows).prediction - rows.units) ** 2))
 
 
-@pytest.mark.parametrize("dated", [True, False], ids=["by date", "by arrival"])
+@pytest.mark.parametrize(
+    "dated", [True, pytest.param(False, marks=pytest.mark.thorough)], ids=["by date", "by arrival"]
+)
 def test_the_newest_rows_choose_a_half_life_and_the_next_night_keeps_it(tmp_path, dated):
     team = Team(tmp_path, ignore=["day"] * dated, time="day" if dated else None)
     for start in range(0, 3000, 600):

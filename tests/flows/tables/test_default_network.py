@@ -25,7 +25,15 @@ def job_in(folder, **task):
     return shapes_job(folder, rows=200, **task) | DEFAULT
 
 
-@pytest.mark.parametrize("sync", ["average", "allreduce", "diloco", "elastic"])
+@pytest.mark.parametrize(
+    "sync",
+    [
+        "average",
+        "allreduce",
+        pytest.param("diloco", marks=pytest.mark.thorough),
+        pytest.param("elastic", marks=pytest.mark.thorough),
+    ],
+)
 def test_the_same_weights_after_a_stop_and_on_other_workers(train, cluster, tmp_path, sync):
     parallel = f"parallel={{sync: {sync}, replicas: 3, shards_per_epoch: 6, partitions: 2}}"
     clean, job = train(job_in(tmp_path / "clean"), parallel), job_in(tmp_path)

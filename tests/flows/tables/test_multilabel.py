@@ -25,6 +25,7 @@ def joined(frame, sign=","):
     return frame.assign(label=frame.label.map(sign.join))
 
 
+@pytest.mark.thorough
 def test_labels_go_through_retrain_batch_scoring_the_report_and_onnx(prefect_url, tmp_path):
     frame = tagged(1100).assign(w=np.arange(1100) % 3 + 1)
     job = quick_job(joined(frame[:700]), tmp_path / "a.csv", row_weight="w", dev_fraction=0.3, **TASK)

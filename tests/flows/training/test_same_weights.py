@@ -95,7 +95,6 @@ def place(request, tmp_path):
     return str(tmp_path) if request.param == "local" else request.getfixturevalue("bucket")
 
 
-@pytest.mark.thorough
 def test_dying_after_each_write_of_train(train, place, tmp_path, monkeypatch):
     job = shapes_job(tmp_path, rows=100) | {"parallel": {"sync": "diloco"}, "store": f"{place}/clean"}
     with remains_after_each_write(job["store"], {}, monkeypatch) as remains:
@@ -111,6 +110,7 @@ def test_dying_after_each_write_of_train(train, place, tmp_path, monkeypatch):
     print(f"{len(remains)} writes")
 
 
+@pytest.mark.thorough
 def test_dying_after_each_write_of_retrain(prefect_url, place, tmp_path, monkeypatch):
     """The second night, which starts from the champion's weights and replaces it."""
     project, files, clean = Project(tmp_path, has_dev=True), {}, f"{place}/clean"

@@ -47,6 +47,7 @@ def all_end(processes):
     return eventually(lambda: all(map(has_ended, processes)))
 
 
+@pytest.mark.thorough
 def test_sigkill_then_ctrl_c_then_sigterm_then_sigkill_of_the_server(train, prefect_url, trap, tmp_path):
     """The lease of the killed flow would last an hour, were it waited for. The workers' template dies last."""
     job = restless_job(tmp_path, trap)

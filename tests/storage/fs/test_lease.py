@@ -93,6 +93,7 @@ def test_a_holder_that_wakes_late_neither_commits_nor_prunes(train, tmp_path, mo
     assert now == after[1] and train(job) == after[0] and "already finished" in said(train)
 
 
+@pytest.mark.thorough
 def test_a_retrain_that_is_suspended_past_its_lease_cannot_move_the_champion(prefect_url, trap, tmp_path):
     project = Project(tmp_path, has_dev=True)
     project.add_rows(300)

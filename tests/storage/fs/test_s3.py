@@ -109,6 +109,7 @@ def test_what_another_process_adds_is_seen_after_a_listing(prefect_url, bucket, 
     assert project.retrain(*settings).row_changes["main"].new == 100
 
 
+@pytest.mark.thorough
 def test_a_champion_that_another_client_moves_is_seen_whole(prefect_url, bucket, tmp_path):
     project, settings = Project(tmp_path, has_dev=True), [f"store={bucket}", "retrain.margin=-1"]
     hashes = []

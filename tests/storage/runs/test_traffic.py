@@ -26,6 +26,7 @@ from shardfit.storage.fs.store import Store
         ({"sync": "allreduce", "partitions": 2}, {"name": "adadelta"}),
     ],
 )
+@pytest.mark.thorough
 def test_plan_tells_what_a_round_asks_of_the_store(train, tmp_path, monkeypatch, parallel, optimizer):
     job = shapes_job(tmp_path, rows=200) | {"parallel": {"replicas": 3, "shards_per_epoch": 48} | parallel}
     job |= {"model": {"hidden": [400, 400]}, "training": {"max_epochs": 1, "optimizer": optimizer}}
