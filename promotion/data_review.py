@@ -77,11 +77,12 @@ class DataReview:
         if not (self.score and target and len(target.numbers)):
             return
         value, now, usual = target.commonest_number
+        if not (usual < NOTABLE_SHARE <= now and is_clear_rise(usual, now, len(rows))):
+            return
         has_it = pc.equal(rows[TARGET], value)
         with_it = rows.filter(has_it)
         others = rows.filter(pc.invert(has_it))
-        is_rare = usual < NOTABLE_SHARE <= now and is_clear_rise(usual, now, len(rows))
-        if not is_rare or min(len(with_it), len(others)) < FEWEST_ROWS:
+        if min(len(with_it), len(others)) < FEWEST_ROWS:
             return
         error = self.score(with_it).mean_error()
         usual_error = self.score(others).mean_error()

@@ -104,8 +104,10 @@ def _repaired_to(venue: Venue, kind: Kind) -> Champion | None:
     for ancestor in ledger.ancestors():
         promotion = ledger.registry.promotions[later.version.number]
         did_harm = any(each.is_loss(CLEAR_LOSS, CLEAR_ERRORS) for each in promotion.on_old_rows.values())
-        is_replaced = _has_replaced_a_file(ledger.registry, kind, later, ancestor)
-        may_be_a_repair = may_be_a_repair or did_harm or bool(promotion.waived) or is_replaced
+        if did_harm or promotion.waived:
+            may_be_a_repair = True
+        if not may_be_a_repair:
+            may_be_a_repair = _has_replaced_a_file(ledger.registry, kind, later, ancestor)
         if may_be_a_repair and _rewritten(venue, kind, ancestor)[0] < REWRITTEN_SHARE:
             return ancestor
         later = ancestor

@@ -45,7 +45,8 @@ class Built:
 
     def with_scaling_of(self, earlier: "Built") -> "Built":
         """Put back the fractions that an earlier model prepared, such as means, and keep the words and ids."""
-        others = {name: each for name, each in self.tensors.items() if name not in self.only_prepared().tensors}
+        prepared = self.only_prepared().tensors
+        others = {name: each for name, each in self.tensors.items() if name not in prepared}
         return Built(others).with_prepared(_with_old_fractions(self.prepared or {}, earlier.prepared))
 
     def with_lazy(self, tensors: Mapping[str, Tensor]) -> "Built":
