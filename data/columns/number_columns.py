@@ -271,7 +271,7 @@ class NumberColumns:
         middle = (low + high) / 2
         distance = np.abs(clock / SECONDS_PER_DAY - middle)
         other_distance = np.abs(other / SECONDS_PER_DAY - middle)
-        is_year_last = bool(column.order and column.met_three_pairs) or end_with_years(dates.three_pairs)
+        is_year_last = column.had_short_years_last or end_with_years(dates.three_pairs)
         reach = (high - low) / 2
         # With a reason to take the year to be last, 24/01/25 is just a year after training.
         leeway = _NEAR_DAYS if is_year_last or column.order else 0

@@ -51,7 +51,7 @@ class ModuleChampion:
         # Its own prepared data, if that is still there.
         self.data = ItemData(old.prepared.folder, old.prepared.fingerprint) if old.prepared else None
         self.dev = champion.version.result.metrics[old.task]["dev"]
-        self.means = Scores(0, {name: (mean, 1) for name, mean in self.dev.items()}, 0.0)
+        self.means = Scores(0, {name: (mean, 1) for name, mean in self.dev.items()})
         known = {each.name: each.sha256 for each in self._data.depends()}
         files = [name for name, sha256 in self.origin.depends.items() if known.get(name, sha256) != sha256]
         self.code_edits = [*self._address.edits(self._stored), *files]

@@ -87,7 +87,7 @@ class Match:
     def scores_of(self, learner: ModuleLearner) -> Scores:
         """Score a module of tonight's on both parts."""
         parts = (self.score(learner, each, batch_size=self.batch_size) for each in (self.taken, self.rest) if each)
-        return sum(parts, Scores(0, {}, 0.0))
+        return sum(parts, Scores(0, {}))
 
     def all_scores(self) -> Scores:
         """Return the model's scores, with those of untrained weights on the items that it cannot take."""

@@ -174,6 +174,6 @@ def _by_halves(learner: ModuleLearner, batches: Sequence[ScoredBatch]) -> Iterat
     for half in (batches[::2], batches[1::2]):
         if not half:
             continue
-        total = sum((each.tally for each in half), ValueTally(0, {}, 0.0))
+        total = sum((each.tally for each in half), ValueTally(0, {}))
         metrics = of_both if len(half) == len(batches) else metrics_if_defined(learner, [each.outputs for each in half])
-        yield HalfTally(total.rows, total.sums, total.squared_loss, of_both).with_metrics(metrics)
+        yield HalfTally(total.rows, total.sums, of_both).with_metrics(metrics)

@@ -175,7 +175,7 @@ class Supervised(ModuleLearner):
     def _tally(self, outputs: Tensor, targets: Tensor) -> ValueTally:
         """Tally a batch's loss and metrics."""
         if not outputs.isfinite().all():
-            return ModuleTally(len(outputs), {"loss": (math.nan, 1)}, 0.0)
+            return ModuleTally(len(outputs), {"loss": (math.nan, 1)})
         loss_spec = self._loss_spec
         targets = self._loss_spec.shaped(outputs, targets.to(outputs.device))
         loss, labels, count = loss_spec.measure(outputs, targets)
@@ -192,7 +192,7 @@ class Supervised(ModuleLearner):
                     means[name] = metric(outputs, targets), len(outputs)
             sums = {name: (float(mean) * rows if rows else 0.0, rows) for name, (mean, rows) in means.items()}
         usual = loss_spec.usual_tally(outputs, labels) if count else None
-        return ModuleTally(len(outputs), sums, 0.0, usual, loss_spec.has_score)
+        return ModuleTally(len(outputs), sums, usual, loss_spec.has_score)
 
     def _outputs_and_values(self, batch: Examples) -> tuple[Tensor, Values]:
         """Run the module and the loss on a batch. The mean loss is repeated once for each target that it counts."""

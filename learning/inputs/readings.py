@@ -70,8 +70,13 @@ class DateColumn(Record):
     first_year: int = USUAL_FIRST_YEAR
     # On whose clock the parts are read, or NO_ZONE if training named none. Unset, it is any clock that is written.
     zone: str | None = None
-    # Whether it had days such as 31-01-24.
+    # Whether it had dates of three pairs of digits, such as 31-01-24, whose year could be at either end.
     met_three_pairs: bool = False
+
+    @property
+    def had_short_years_last(self) -> bool:
+        """Whether training read dates such as 31-01-24 with the year last, so that new ones likely have it there."""
+        return self.order is not None and self.met_three_pairs
 
     @property
     def parts(self) -> list[str]:

@@ -202,7 +202,7 @@ class Items:
 
     def score(self, learner: ModuleLearner, batch_size: int, loaders: int = 0) -> ValueTally:
         """Score all items, with the module's own metrics."""
-        tally = ValueTally(0, {}, 0.0)
+        tally = ValueTally(0, {})
         outputs = []
         for batch in self.scored(learner, batch_size, loaders):
             tally += batch.tally

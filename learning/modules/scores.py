@@ -35,7 +35,7 @@ class Scores(ValueTally):
     @classmethod
     def gathered(cls, scored: Iterable[ScoredBatch], learner: ModuleLearner | None = None) -> Self:
         """Add up scored batches, with the `learner`'s own metrics if they are defined on these items."""
-        total = ValueTally(0, {}, 0.0)
+        total = ValueTally(0, {})
         batches = []
         measurements = Counter[str]()
         outputs = []
@@ -47,7 +47,7 @@ class Scores(ValueTally):
             outputs.append(batch.outputs)
         if learner:
             total = total.with_metrics(metrics_if_defined(learner, outputs))
-        return cls(total.rows, total.sums, total.squared_loss, batches, measurements)
+        return cls(total.rows, total.sums, batches, measurements)
 
     def __add__(self, other: Self) -> Self:
         measurements = Counter(self.measurements) + Counter(other.measurements)

@@ -81,7 +81,7 @@ def _groups_of(
         for name, (total, targets) in whole.sums.items():
             other_total, other_targets = rest.sums.get(name, (0.0, 0))
             sums[name] = total - other_total, targets - other_targets
-        groups.append(ValueTally(whole.rows - rest.rows, sums, 0.0))
+        groups.append(ValueTally(whole.rows - rest.rows, sums))
     return groups
 
 

@@ -50,22 +50,19 @@ class ValueTally(Tally):
     """The sum and the count of each metric, in `sums`. `rows` counts the targets."""
 
     sums: Mapping[str, tuple[float, int]]
-    squared_loss: float
 
     @classmethod
     def of(cls, values: Values) -> Self:
         wide = {name: each.detach().cpu().double() for name, each in values.items()}
         sums = {name: (float(each.sum()), len(each)) for name, each in wide.items()}
-        return cls(len(wide["loss"]), sums, float(wide["loss"].square().sum()))
+        return cls(len(wide["loss"]), sums)
 
     def __add__(self, other: Self) -> Self:
         sums = dict(self.sums)
         for name, (total, count) in other.sums.items():
             own_total, own_count = sums.get(name, (0.0, 0))
             sums[name] = own_total + total, own_count + count
-        return replace(
-            other, rows=self.rows + other.rows, sums=sums, squared_loss=self.squared_loss + other.squared_loss
-        )
+        return replace(other, rows=self.rows + other.rows, sums=sums)
 
     def with_metrics(self, metrics: Metrics) -> Self:
         """Add metrics that were worked out from the outputs of all its items."""
@@ -86,14 +83,6 @@ class ValueTally(Tally):
     @property
     def loss(self) -> float:
         return self.metrics().get("loss", math.inf)
-
-    @property
-    def standard_error(self) -> float:
-        if not math.isfinite(self.loss):
-            return 0.0
-        rows = max(self.rows, 2)
-        variance = max(self.squared_loss / rows - self.loss**2, 0)
-        return math.sqrt(variance / (rows - 1))
 
 
 @dataclass(frozen=True)

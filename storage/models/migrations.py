@@ -34,7 +34,7 @@ def _with_current_readings(schema: Any) -> Any:
         # Format 2 has this beside highest_percentage, from which it follows.
         form.pop("is_share", None)
     for column in readings.get("dates", ()):
-        # Format 1 does not say, and read such days with the year last.
+        # Format 1 lacks this field, and read every date such as 31-01-24 with the year last.
         column.setdefault("met_three_pairs", True)
     return schema
 
