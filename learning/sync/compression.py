@@ -21,7 +21,11 @@ def encode(values: Tensor, compression: Compression, share: float = 1.0) -> dict
 
 
 def decode(encoded: Mapping[str, Tensor], lead: int = 0) -> Tensor:
-    """Decompress to float32. The codes start `lead` values into their first block. topk gives whole blocks."""
+    """Turn what `encode` made back into float32 values.
+
+    `lead` is how far into a block of `BLOCK` values the wanted ones start. For topk, the result runs to the end of the
+    last block, with zeros for what was not sent.
+    """
     values = encoded["codes"].float()
     if "places" in encoded:
         return values.new_zeros(len(values), BLOCK).scatter_(1, encoded["places"].long(), values).flatten()[lead:]

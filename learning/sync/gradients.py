@@ -34,7 +34,7 @@ class Gradient:
 
     @classmethod
     def unpack(cls, packed: Mapping[str, Tensor]) -> "Gradient":
-        """Undo `pack`."""
+        """Decompress the tensors that `pack` made into a gradient."""
         parameters = int(packed["lengths"][~packed["is_buffer"]].sum())
         values = decode(packed, int(packed["lead"]))[:parameters]
         if len(packed["buffers"]):
@@ -51,7 +51,11 @@ class Gradient:
         )
 
     def pack(self, part: range, compression: Compression, share: float = 1.0) -> dict[str, Tensor]:
-        """Compress a range. Buffers stay exact, since a counter would swamp its neighbours' scale."""
+        """Compress the range `part` into named tensors, to be stored. `share` is how much topk keeps.
+
+        The range is widened to whole blocks of the compression, and `lead` says by how much at its start. Buffers stay
+        exact, since a counter would swamp its neighbours' scale.
+        """
         parameters = self.parameters
         start, stop = (min(end, len(parameters)) for end in (part.start, part.stop))
         lead = start % BLOCK
@@ -70,7 +74,7 @@ class Gradient:
     def with_feedback(
         self, residual: Tensor | None, compression: Compression, share: float
     ) -> tuple["Gradient", Tensor]:
-        """Add what compression last left out. Return the sum, and what compression will leave out now."""
+        """Add the `residual` that compression left out last time. Return the sum, and what it will leave out now."""
         fed = replace(self, values=self.values.clone())
         if residual is not None:
             fed.parameters.add_(residual)
@@ -94,6 +98,7 @@ class Gradient:
 
     @property
     def parameters(self) -> Tensor:
+        """The values that belong to parameters, without the buffers that follow them."""
         return self.values[: int(self.lengths[~self.is_buffer].sum())]
 
 
@@ -154,6 +159,7 @@ class _BufferMean:
         self._is_unset = torch.tensor(True)
 
     def add(self, gradient: Gradient) -> None:
+        """Add one replica's moves of the buffers, weighted by its examples. An infinity means unset, and is skipped."""
         values = gradient.values[len(gradient.parameters) :]
         is_unset = values.isinf()
         examples = gradient.examples[gradient.is_buffer].repeat_interleave(gradient.lengths[gradient.is_buffer])
@@ -163,4 +169,5 @@ class _BufferMean:
         self._is_unset = self._is_unset & is_unset
 
     def mean(self) -> Tensor:
+        """Return the weighted mean move of each value, which is infinite where no replica has set it."""
         return (self._sums / self._counts.clamp_min(1)).float().masked_fill(self._is_unset, math.inf)

@@ -25,9 +25,13 @@ class OuterStep:
     staleness: int = 0
 
     def apply(self, weights: Tensor, state: OuterState, mean: Gradient) -> tuple[Tensor, OuterState, dict[str, Tensor]]:
-        """Return the next weights and outer state, and with topk the change that leads to those weights."""
+        """Apply the replicas' mean move. Return the next weights, the outer optimizer's next state, and the change.
+
+        The change is empty unless topk is on. Then it has the largest values of the move, which alone are applied. The
+        rest waits in the state, as a residual, for a later round.
+        """
         if not self.config.is_sparse:
-            return *self._in_full(weights, state, mean), {}
+            return *self._dense_step(weights, state, mean), {}
         move = mean.parameters + state.get("residual", 0.0)
         sent = encode(move, "topk", DOWN_TO_UP * self.config.topk_share)
         change = sent | {"buffers": after_move(weights[len(move) :], mean.values[len(move) :])}
@@ -35,23 +39,23 @@ class OuterStep:
         residual = (move - decode(sent)[: len(move)]).bfloat16()
         return after_change(weights, change), {"residual": residual}, change
 
-    def _in_full(self, weights: Tensor, state: OuterState, mean: Gradient) -> tuple[Tensor, OuterState]:
+    def _dense_step(self, weights: Tensor, state: OuterState, mean: Gradient) -> tuple[Tensor, OuterState]:
         """Take the sync mode's step on all values, and return the next weights and outer state."""
-        step, moved = self.config.mode.step(mean.values, state, self.config, Update(self.is_first, self.staleness))
+        step, next_state = self.config.mode.step(mean.values, state, self.config, Update(self.is_first, self.staleness))
         optimized = mean.optimized()
         if optimized is None:
-            return weights - step, moved
+            return weights - step, next_state
         # Buffers take the plain mean, since momentum could push a variance below zero. For a segment that
         # no example reached that mean is zero, so it stands still, and its momentum does not fade.
-        kept = {name: torch.where(optimized, tensor, state.get(name, 0.0)) for name, tensor in moved.items()}
+        kept_state = {name: torch.where(optimized, tensor, state.get(name, 0.0)) for name, tensor in next_state.items()}
         after = weights - torch.where(optimized, step, mean.values)
-        first = int(mean.lengths[~mean.is_buffer].sum())
-        after[first:] = after_move(weights[first:], mean.values[first:])
-        return after, kept
+        first_buffer = int(mean.lengths[~mean.is_buffer].sum())
+        after[first_buffer:] = after_move(weights[first_buffer:], mean.values[first_buffer:])
+        return after, kept_state
 
 
 def after_change(weights: Tensor, change: Mapping[str, Tensor]) -> Tensor:
-    """Apply a topk change to the weights."""
+    """Return the flat weights after a topk change: less its few moves of parameters, and with its new buffers."""
     count = len(weights) - len(change["buffers"])
     return torch.cat([weights[:count] - decode(change)[:count], change["buffers"]])
 

@@ -23,6 +23,7 @@ def mark_as_trained(parameter: Tensor) -> None:
 
 
 def is_trained(parameter: Tensor) -> bool:
+    """Tell whether training may change a parameter: it needs a gradient now, or its module will unfreeze it later."""
     return parameter.requires_grad or hasattr(parameter, _IS_TRAINED)
 
 
@@ -31,6 +32,7 @@ def trainable(network: nn.Module) -> list[nn.Parameter]:
 
 
 def saved_buffers(network: nn.Module) -> dict[str, Tensor]:
+    """Name the buffers that the network's state dict has, which leaves out those that are not persistent."""
     persistent = network.state_dict().keys()
     return {name: buffer for name, buffer in network.named_buffers() if name in persistent}
 
@@ -47,6 +49,7 @@ def constant_tensors(network: nn.Module) -> dict[str, Tensor]:
 
 
 def load_named(network: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    """Copy tensors into the network's parameters and buffers of the same names."""
     own = named_tensors(network)
     for name, tensor in tensors.items():
         own[name].copy_(tensor)
@@ -63,6 +66,7 @@ def flatten(network: nn.Module, out: Tensor | None = None) -> Tensor:
 
 
 def _flat(tensors: Sequence[Tensor]) -> Tensor:
+    """Join tensors into one float32 vector on the CPU."""
     return torch.cat([tensor.detach().reshape(-1).float() for tensor in tensors]).cpu()
 
 
@@ -94,7 +98,11 @@ def buffers_moved(start: Tensor, network: nn.Module, targets: int) -> Gradient:
 
 
 def _movement(start: Tensor, tensors: Sequence[Tensor], reached: Sequence[int], targets: int) -> Gradient:
-    """Compute the move of these tensors. Those that have no count in `reached` are buffers."""
+    """Compute the flat values `start` less these tensors, with the number of examples behind each tensor's move.
+
+    `reached` has that number for the parameters, which come first. A buffer, or a parameter marked `IF_MOVED`, counts
+    all `targets` if it has changed, and else none.
+    """
     end = _flat(tensors)
     values = start - end
     lengths = [tensor.numel() for tensor in tensors]
@@ -134,4 +142,5 @@ def laid_out_like(parameter: Tensor, values: Tensor) -> Tensor:
 
 
 def _segments(network: nn.Module) -> list[Tensor]:
+    """List the tensors of the flat vector in order: the trainable parameters, and then the saved buffers."""
     return [*trainable(network), *saved_buffers(network).values()]

@@ -10,7 +10,7 @@ _ROWS = "/rows"
 _IS_KEPT = "/is_kept"
 _CHANGED_ROWS = "/changed_rows"
 _NUMBERS = "/numbers"
-# TableRows are compared in parts of about this many values, which stay in the processor's cache.
+# Rows are compared in parts of about this many values, which stay in the processor's cache.
 _COMPARED_AT_ONCE = 1 << 18
 
 
@@ -71,7 +71,7 @@ def without_zero_rows(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def with_zero_rows(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Undo `without_zero_rows`."""
+    """Restore the matrices from which `without_zero_rows` left out the rows of zeros."""
     whole = {name: tensor for name, tensor in tensors.items() if not name.endswith((_ROWS, _IS_KEPT))}
     for name in [each.removesuffix(_ROWS) for each in tensors if each.endswith(_ROWS)]:
         rows = tensors[name + _ROWS]
@@ -106,7 +106,7 @@ def as_patch(tensors: Mapping[str, Tensor], numbers: Mapping[str, Tensor]) -> di
 
 
 def patched(tensors: Mapping[str, Tensor], patch: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Undo `as_patch`. The patch's rows are written into the earlier `tensors`, in place."""
+    """Apply a patch from `as_patch`, and return the tensors that it names. Its rows go into `tensors`, in place."""
     whole = {name: tensor for name, tensor in patch.items() if not name.endswith((_NUMBERS, _CHANGED_ROWS))}
     for name in [each.removesuffix(_NUMBERS) for each in patch if each.endswith(_NUMBERS)]:
         whole[name] = tensors[name].index_copy_(0, patch[name + _NUMBERS], patch[name + _CHANGED_ROWS])

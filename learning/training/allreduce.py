@@ -29,6 +29,7 @@ class AllReduce:
     def __init__(
         self, team: Team, replicas: Sequence[Replica], updaters: Sequence[Updater], config: ParallelConfig
     ) -> None:
+        """Set up the exchange. If the optimizer allows, each replica keeps the state of only its own parameters."""
         self._team = team
         self._replicas = dict(zip(team.own, replicas, strict=True))
         self._updaters = dict(zip(team.own, updaters, strict=True))
@@ -51,7 +52,7 @@ class AllReduce:
                 updater.keep_only([position for position, owner in team.owners.items() if owner == number])
 
     def train(self, round_: Round) -> None:
-        """Take every step of the round."""
+        """Take every step of the round: compute each replica's gradient, average them, and update the weights."""
         update = self._step_partitions if self.is_partitioned else self._step_all
         with self._exchange.sending_early():
             for step, (progress, _) in enumerate(step_order(round_.common_steps)):
@@ -90,7 +91,10 @@ class AllReduce:
             updater.finish()
 
     def _total_norm(self, means: Means, gradients: Sequence[dict[int, Tensor]]) -> Tensor:
-        """Compute the norm of all owners' gradients together."""
+        """Compute the norm of the step's whole gradient, for clipping, from the parts that all workers own.
+
+        `gradients` has, for each of this worker's replicas, those that it owns by the position of their parameter.
+        """
         own = torch.zeros(len(gradients), len(self._team.parameters), device=self._device)
         for slot, by_position in enumerate(gradients):
             for position, gradient in by_position.items():
@@ -102,7 +106,11 @@ class AllReduce:
 
     @torch.no_grad()
     def _share_weights(self, means: Means) -> None:
-        """Give every replica the weights that their owners have stepped."""
+        """Copy each updated parameter from the replica that stepped it to all the others.
+
+        Of an embedding table whose optimizer changes only the rows that had a gradient, only those rows are sent. They
+        are also marked in `stepped_rows`, for the checkpoint.
+        """
         rows = {}
         for table, numbers in means.numbers.items():
             if means.reaches[table] is Reach.DENSE:
@@ -138,5 +146,5 @@ class AllReduce:
             self._updaters[number].apply(replica.context, epochs_done)
 
     def _owned(self, position: int) -> Tensor:
-        """Return a parameter that one of this worker's replicas owns, as that replica has it."""
+        """Return the parameter at this position, from the replica that steps it. That must be one of this worker's."""
         return self._replicas[self._team.owners[position]].parameters[position]

@@ -31,6 +31,7 @@ class Pair(NamedTuple):
         return self.rows
 
     def cut(self, rows: range) -> "Pair":
+        """Return the part of the batch that has these rows."""
         return Pair(self.inputs[rows.start : rows.stop], self.targets[rows.start : rows.stop])
 
 

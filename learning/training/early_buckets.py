@@ -11,7 +11,10 @@ from shardfit.learning.training.link import Link
 
 
 class EarlyBuckets:
-    """Sends each bucket but the last once it is full. It watches the last replica's `parameters`, and fills `slot`."""
+    """Sends each bucket of gradients but the last, as soon as the backward pass has filled it.
+
+    It watches the `parameters` of this worker's last replica, whose flat vector is number `slot` of `flat`.
+    """
 
     def __init__(self, link: Link, flat: FlatGradients, parameters: Sequence[Tensor], slot: int) -> None:
         self._link = link
@@ -25,6 +28,7 @@ class EarlyBuckets:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
+        """Hook the parameters during the block, so that each gradient is taken as soon as it is computed."""
         with self._hooks:
             for bucket in self._flat.buckets[:-1]:
                 for position in bucket.positions:
@@ -35,9 +39,11 @@ class EarlyBuckets:
             yield
 
     def stop(self) -> None:
+        """Remove the hooks, so that later steps send nothing during the backward pass."""
         self._hooks.close()
 
     def has_taken(self, position: int) -> bool:
+        """Tell whether this step's gradient of the parameter at `position` is in the flat vector already."""
         return position in self._taken
 
     def took_too_early(self) -> bool:
@@ -48,6 +54,7 @@ class EarlyBuckets:
         )
 
     def unsent(self) -> Sequence[Bucket]:
+        """List the buckets of gradients that this step has not begun to send."""
         return self._flat.buckets[len(self._waits) :]
 
     def wait(self) -> None:

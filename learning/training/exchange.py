@@ -29,6 +29,7 @@ class Reach(IntEnum):
 
     @classmethod
     def of(cls, gradient: Tensor | None) -> "Reach":
+        """Tell whether a gradient is missing, sparse or dense."""
         if gradient is None:
             return cls.NONE
         return cls.SPARSE if gradient.is_sparse else cls.DENSE
@@ -45,10 +46,12 @@ class _Header(NamedTuple):
     row_counts: Sequence[int]
 
     def packed(self) -> list[int]:
+        """Flatten the header into integers, so that it can be sent as a tensor."""
         return [self.targets, int(self.must_send_again), *self.reaches, *self.row_counts]
 
     @classmethod
     def unpack(cls, packed: Sequence[int], parameters: int) -> "_Header":
+        """Undo `packed`, for a network with this number of `parameters`."""
         targets, must_send_again, *rest = packed
         return cls(targets, bool(must_send_again), rest[:parameters], rest[parameters:])
 
@@ -64,7 +67,7 @@ class Means(NamedTuple):
     values: dict[int, Tensor]
 
     def gradient(self, position: int, parameter: Tensor, values: Tensor) -> Tensor:
-        """Turn these values into the kind of gradient that one large batch would have given."""
+        """Turn a parameter's mean `values` into a dense or sparse gradient, as one large batch would have given it."""
         if position in self.numbers:
             values = TableRows(self.numbers[position], values).as_gradient(parameter)
         if self.reaches[position] is Reach.DENSE:
@@ -76,6 +79,7 @@ class Exchange:
     """Sends gradients to their owners, and values back. `last_parameters` are of the worker's last replica."""
 
     def __init__(self, team: Team, last_parameters: Sequence[Tensor], config: ParallelConfig) -> None:
+        """Make room for the gradients. Uncompressed ones on a CPU are sent early, if the link allows that."""
         self._team = team
         self._link = team.link
         sends_early = self._link.sends_in_background and last_parameters[0].is_cpu and config.compression == "none"
@@ -86,10 +90,14 @@ class Exchange:
         self._rows: dict[int, list[TableRows]] = {}
 
     def sending_early(self) -> AbstractContextManager[None]:
+        """Return a context in which gradients are sent while the backward pass still runs, where that is possible."""
         return self._early.watching()
 
     def take(self, replica: int, parameters: Sequence[Tensor], targets: int) -> None:
-        """Move a replica's gradients out of its parameters."""
+        """Move a replica's gradients from its parameters into the buffers that are sent, and note its step's header.
+
+        Those that the backward pass has already put there are skipped, unless they have changed since.
+        """
         team = self._team
         is_last = replica == team.own[-1]
         must_send_again = is_last and self._early.took_too_early()
@@ -105,7 +113,7 @@ class Exchange:
             parameter.grad = None
 
     def means(self) -> Means:
-        """Send what was taken to its owners, and add it up there."""
+        """Send each gradient to the replica that owns its parameter, and average it there, weighted by targets."""
         team = self._team
         self._flat.compress()
         headers = self._send(self._early.unsent())
@@ -120,7 +128,7 @@ class Exchange:
         values = {position: mean for position, mean in self._flat.means(weights).items() if position in reaches}
 
         numbers = {}
-        for table, parts in self._tables(headers).items():
+        for table, parts in self._exchange_tables(headers).items():
             if table not in reaches:
                 continue
             if team.owners[table] in team.own:
@@ -130,10 +138,10 @@ class Exchange:
         return Means(reaches, numbers, values)
 
     def share(self, own: Mapping[int, Tensor], row_counts: Mapping[int, int]) -> dict[int, Tensor]:
-        """Send values for the parameters that are owned here, and add those that the others send.
+        """Send the `own` values to all other workers, and return them with theirs, by the position of the parameter.
 
-        A table is sent only if it is in `row_counts`, with that many rows. Other parameters always have a value,
-        which means nothing if its owner gave none.
+        An embedding table is sent only if it is in `row_counts`, with that many rows. Other parameters always have a
+        value, which means nothing if its owner gave none.
         """
         team = self._team
         values = dict(own)
@@ -151,13 +159,13 @@ class Exchange:
                 for tensors in outgoing.values():
                     tensors.append(own[table])
             else:
-                values[table] = self._room_for(table, count)
+                values[table] = self._empty_rows(table, count)
                 incoming[team.worker_of(team.owners[table])].append(values[table])
         self._link.exchange(outgoing, incoming)
         return values
 
     def _send(self, buckets: Sequence[Bucket]) -> list[_Header]:
-        """Exchange these buckets and the headers. Return every replica's header."""
+        """Exchange these buckets of gradients with all peers, and return each replica's summary of its step."""
         team = self._team
         if not self._link.peers:
             return [self._headers[replica] for replica in team.own]
@@ -177,8 +185,11 @@ class Exchange:
                 self._headers[replica] = _Header.unpack(packed, len(team.parameters))
         return [self._headers[replica] for replica in range(team.replicas)]
 
-    def _tables(self, headers: Sequence[_Header]) -> dict[int, list[TableRows]]:
-        """Exchange each replica's rows of each table. All workers get the numbers, and only the owner the values."""
+    def _exchange_tables(self, headers: Sequence[_Header]) -> dict[int, list[TableRows]]:
+        """Exchange the sparse gradients of the embedding tables, and return each replica's rows by table.
+
+        All workers get the row numbers. Only the table's home, the worker that steps it, gets the values.
+        """
         team = self._team
         if not team.tables:
             return {}
@@ -197,7 +208,7 @@ class Exchange:
                 else:
                     count = header.row_counts[index]
                     numbers = team.parameters[table].new_empty(count, dtype=torch.int64)
-                    rows = TableRows(numbers, self._room_for(table, count if home == self._link.rank else 0))
+                    rows = TableRows(numbers, self._empty_rows(table, count if home == self._link.rank else 0))
                     incoming[team.worker_of(replica)].append(rows.numbers)
                     if home == self._link.rank:
                         incoming[team.worker_of(replica)].append(rows.values)
@@ -205,6 +216,7 @@ class Exchange:
         self._link.exchange(outgoing, incoming)
         return found
 
-    def _room_for(self, table: int, rows: int) -> Tensor:
+    def _empty_rows(self, table: int, rows: int) -> Tensor:
+        """Make an empty tensor in which to receive that many rows of the embedding table at position `table`."""
         parameter = self._team.parameters[table]
         return parameter.new_empty(rows, *parameter.shape[1:])

@@ -29,6 +29,7 @@ class FlatGradients:
     """A flat vector, or slot, for each of this worker's replicas. With `in_buckets`, it can be sent in parts."""
 
     def __init__(self, team: Team, config: ParallelConfig, *, in_buckets: bool) -> None:
+        """Lay the dense parameters out by owner, and prepare the views that each step sends and receives into."""
         self._team = team
         self._compression = config.compression
         # The backward pass reaches the last parameters first.
@@ -52,26 +53,27 @@ class FlatGradients:
 
         # For each replica, its encoded gradients in this worker's range.
         self._range = self._range_of(team.link.rank)
-        own = [self._cut(self._slot(slot), self._range) for slot in range(len(team.own))]
+        own = [self._cut(self._encoded_slot(slot), self._range) for slot in range(len(team.own))]
         self._sources = [
             own[replica - team.own.start] if replica in team.own else _zeros_like(own[0])
             for replica in range(team.replicas)
         ]
         if in_buckets:
-            self.buckets = [self._bucket(each) for each in self._in_buckets(order)]
+            self.buckets = [self._partial_bucket(each) for each in self._in_buckets(order)]
         else:
-            self.buckets = [self._whole(order)]
-        self.values_out = {peer: [self._values(team.link.rank)] for peer in team.link.peers}
-        self.values_in = {peer: [self._values(peer)] for peer in team.link.peers}
+            self.buckets = [self._single_bucket(order)]
+        self.values_out = {peer: [self._owned_values(team.link.rank)] for peer in team.link.peers}
+        self.values_in = {peer: [self._owned_values(peer)] for peer in team.link.peers}
 
     def put(self, slot: int, position: int, gradient: Tensor | None) -> None:
+        """Copy a parameter's gradient, or zeros if it has none, into the flat vector of the replica in `slot`."""
         if gradient is None:
             self._views[slot][position].zero_()
         else:
             self._views[slot][position].copy_(gradient.to_dense())
 
     def compress(self) -> None:
-        """Encode every slot, once all gradients are there."""
+        """Compress each replica's flat gradient for sending. With error feedback, carry over what that leaves out."""
         if self._compression == "none":
             return
         if self._residuals is not None:
@@ -97,10 +99,14 @@ class FlatGradients:
         return means
 
     def value_of(self, position: int) -> Tensor:
-        """Return a parameter's place in `values_out` or `values_in`. They reuse the first slot after the means."""
+        """Return the view through which a parameter's new value is sent or received.
+
+        It lies in the first replica's flat gradient, which is free once the means are taken.
+        """
         return self._views[0][position]
 
     def _view(self, row: Tensor, position: int) -> Tensor:
+        """View the part of a flat vector that belongs to the parameter at `position`, in that parameter's shape."""
         return views_of(row[self._starts[position] :], [self._team.parameters[position]])[0]
 
     def _range_of(self, worker: int) -> range:
@@ -108,15 +114,20 @@ class FlatGradients:
         share = self._team.shares[worker]
         return range(self._ranges[share[0]].start, self._ranges[share[-1]].stop)
 
-    def _values(self, worker: int) -> Tensor:
+    def _owned_values(self, worker: int) -> Tensor:
+        """View the part of the first flat vector through which a worker sends the new values of what it owns."""
         part = self._range_of(worker)
         return self._flat[0, part.start : part.stop]
 
-    def _slot(self, slot: int) -> dict[str, Tensor]:
+    def _encoded_slot(self, slot: int) -> dict[str, Tensor]:
+        """Return the compressed gradient of one of this worker's replicas, such as its codes and scales."""
         return {name: tensor[slot] for name, tensor in self._encoded.items()}
 
     def _cut(self, encoded: Mapping[str, Tensor], part: range, offset: int = 0) -> dict[str, Tensor]:
-        """Cut a range of the flat vector from encoded values that start at `offset`."""
+        """Cut the range `part` of the flat vector out of a compressed gradient that starts at `offset`.
+
+        An entry of a compressed tensor may stand for several values, as a scale does for a whole block.
+        """
         cut = {}
         for name, tensor in encoded.items():
             values_each = self._flat.shape[1] // self._encoded[name].shape[1]
@@ -136,12 +147,15 @@ class FlatGradients:
             size += self._team.parameters[position].nbytes
         return buckets
 
-    def _whole(self, positions: list[int]) -> Bucket:
-        """Make a single bucket of everything."""
+    def _single_bucket(self, positions: list[int]) -> Bucket:
+        """Make one bucket that sends each worker the whole range of gradients that it owns."""
         return self._with_messages(positions, lambda worker: [self._range_of(worker)])
 
-    def _bucket(self, positions: list[int]) -> Bucket:
+    def _partial_bucket(self, positions: list[int]) -> Bucket:
+        """Make a bucket that sends the gradients of only these parameters, each to the worker that owns it."""
+
         def parts_for(worker: int) -> Iterable[range]:
+            """Yield, for each of a worker's replicas, the range of the flat vector that it owns in this bucket."""
             for owner in self._team.shares[worker]:
                 if owned := [each for each in positions if self._team.owners[each] == owner]:
                     stop = self._starts[owned[-1]] + self._team.parameters[owned[-1]].numel()
@@ -150,14 +164,17 @@ class FlatGradients:
         return self._with_messages(positions, parts_for)
 
     def _with_messages(self, positions: list[int], parts_for: Callable[[int], Iterable[range]]) -> Bucket:
-        """Make a bucket that sends each worker the ranges that `parts_for` gives for it."""
+        """Make a bucket, with the views that go to each peer and those that receive from it.
+
+        `parts_for` gives the ranges of the flat vector that a worker is to get from every replica.
+        """
         team = self._team
         outgoing: dict[int, list[Tensor]] = {peer: [] for peer in team.link.peers}
         incoming: dict[int, list[Tensor]] = {peer: [] for peer in team.link.peers}
         for peer in team.link.peers:
             for slot in range(len(team.own)):
                 for part in parts_for(peer):
-                    outgoing[peer] += self._cut(self._slot(slot), part).values()
+                    outgoing[peer] += self._cut(self._encoded_slot(slot), part).values()
             for replica in team.shares[peer]:
                 for part in parts_for(team.link.rank):
                     incoming[peer] += self._cut(self._sources[replica], part, self._range.start).values()

@@ -31,6 +31,7 @@ class Link(ABC):
         """Send to each peer, and fill the contiguous `incoming` tensors. Call what it returns to wait for both."""
 
     def exchange(self, outgoing: Messages, incoming: Messages) -> None:
+        """Send `outgoing` to the peers, and wait until `incoming` is filled with what they sent."""
         self.start(outgoing, incoming)()
 
     def swap(self, rows: Tensor) -> Tensor:
@@ -52,6 +53,7 @@ class Alone(Link):
         super().__init__(0, 1)
 
     def start(self, outgoing: Messages, incoming: Messages) -> Callable[[], None]:
+        """Send nothing, since there are no peers."""
         return nothing_to_wait_for
 
 

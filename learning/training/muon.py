@@ -30,6 +30,10 @@ class Muon(optim.Optimizer):
                     self._step_one(weights, weights.grad, group)
 
     def _step_one(self, weights: Tensor, gradient: Tensor, group: Mapping[str, Any]) -> None:
+        """Decay one parameter, and move it along its Nesterov momentum, made nearly orthogonal.
+
+        The step is scaled to the size of a typical step of Adam, so that both can use the same rate.
+        """
         state = self.state[weights]
         if not state:
             state["momentum"] = torch.zeros_like(weights)
@@ -63,10 +67,15 @@ def muon_and_adamw(
     scales: Mapping[Tensor, float],
     matrices: Mapping[Tensor, int],
 ) -> list[optim.Optimizer]:
-    """Build Muon for the `matrices`, and AdamW for the rest. Parameters with a rate of their own do not decay."""
+    """Build Muon for the `matrices`, and AdamW for the other parameters.
+
+    `matrices` counts the matrices that are stacked in each such parameter. `scales` has factors on the `rate`, and a
+    parameter whose factor is not 1 does not decay.
+    """
     decay = _WEIGHT_DECAY if config.weight_decay is None else config.weight_decay
 
     def group(own: list[Tensor], scale: float, **options: Any) -> dict[str, Any]:
+        """Make a parameter group whose learning rate is `scale` times the scheduled one."""
         return {"params": own, "base_rate": rate, "rate_scale": scale, **options}
 
     others = {each: scales.get(each, 1.0) for each in parameters if each not in matrices}

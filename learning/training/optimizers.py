@@ -55,6 +55,7 @@ _SHAPES: dict[str, Callable[[ScheduleConfig, float, float], float]] = {
 
 
 def base_rate(config: OptimizerConfig) -> float:
+    """Return the learning rate before any schedule: the config's, or else the optimizer's default."""
     return config.lr or _RECIPES[config.name].default_lr
 
 
@@ -114,7 +115,7 @@ def build_segments(
 def _configured_optimizers(
     network: Learner, training: TrainingConfig, parts: Mapping[str, str | None]
 ) -> list[optim.Optimizer]:
-    """Build the optimizers of each part that has parameters."""
+    """Build an optimizer for each of `training.parts`, and one for the rest. `parts` names each parameter's part."""
     parameters = _trainable_by_name(network)
     optimizers = []
     for part, config in _optimizers_by_part(training).items():
@@ -131,7 +132,7 @@ def _configured_optimizers(
 
 
 def _state_dicts(optimizers: Iterable[optim.Optimizer], state: Mapping[str, Tensor]) -> list[dict[str, Any]]:
-    """Undo `optimizer_state`, for these new optimizers."""
+    """Make a state dict for each new optimizer, from stored tensors named optimizer.parameter.slot."""
     state_dicts = [optimizer.state_dict() for optimizer in optimizers]
     for name, tensor in state.items():
         number, position, slot = name.split(".")
@@ -141,6 +142,7 @@ def _state_dicts(optimizers: Iterable[optim.Optimizer], state: Mapping[str, Tens
 
 
 def _load_state(optimizer: optim.Optimizer, state_dict: dict[str, Any]) -> None:
+    """Restore an optimizer's numeric attributes and its state, with each tensor laid out in memory as its parameter."""
     vars(optimizer).update(state_dict.pop("counters", {}))
     optimizer.load_state_dict(state_dict)
     for parameter, slots in optimizer.state.items():
@@ -195,7 +197,7 @@ def _state_bytes_per_weight(config: OptimizerConfig) -> int:
 
 
 def _rate_scales(network: Learner, training: TrainingConfig) -> dict[Tensor, float]:
-    """Find the factor on the rate, for each parameter that has one."""
+    """Find the factors on the learning rate, by parameter. In an incremental update, embeddings learn faster."""
     scales = network.rate_scales()
     if isinstance(training, UpdateConfig):
         for table in (each.table.weight for each in network.modules() if isinstance(each, Embeddings)):
@@ -204,10 +206,12 @@ def _rate_scales(network: Learner, training: TrainingConfig) -> dict[Tensor, flo
 
 
 def _optimizers_by_part(training: TrainingConfig) -> dict[str | None, OptimizerConfig]:
+    """Map each of `training.parts` to its optimizer's settings, and None to those of all other parameters."""
     return {None: training.optimizer} | {part: training.parts[part].optimizer for part in sorted(training.parts)}
 
 
 def _trainable_by_name(network: Learner) -> dict[str, Tensor]:
+    """Name the trainable parameters, in the order of the flat vector."""
     names = {parameter: name for name, parameter in network.parameters_by_name().items()}
     return {names[parameter]: parameter for parameter in trainable(network)}
 

@@ -41,7 +41,7 @@ def holds_an_optimizer(network: nn.Module) -> bool:
 
 
 def _may_hold_one(attribute: object) -> bool:
-    """Rule out a vocabulary or another long container, which would be slow to search."""
+    """Tell whether an attribute is worth searching for an optimizer. A vocabulary or other long container is not."""
     return not isinstance(attribute, Mapping | list | tuple) or len(attribute) <= _MOST_SEARCHED
 
 
@@ -57,6 +57,7 @@ def leaves_other_rows(segments: Segments, parameter: Tensor) -> bool:
 
 
 def slot_name(position: int, slot: str = "") -> str:
+    """Name a tensor of a parameter's optimizer state, such as exp_avg. Without `slot`, give the prefix of them all."""
     return f"{SLOTS}{position}/{slot}"
 
 
@@ -74,7 +75,7 @@ def take_slots(segments: Segments) -> dict[str, Tensor]:
 
 
 def put_slots(segments: Segments, state: Mapping[str, Tensor]) -> None:
-    """Give the optimizers what `take_slots` took. They change these tensors in place."""
+    """Put state tensors, named by `slot_name`, back into their parameters' optimizers, which change them in place."""
     optimizers = {
         parameter: optimizer
         for optimizer in segments.optimizers

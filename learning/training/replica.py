@@ -67,7 +67,7 @@ class Replica:
         self._clock = time.perf_counter()
 
     def backward(self) -> float:
-        """Leave the next batch's gradient in the parameters, and return how far through the shard it lies."""
+        """Leave the next batch's gradient in the parameters, count its loss, and return the share of the shard done."""
         stop_if_cancelled()
         progress, targets = self._gradient()
         if targets:
@@ -106,14 +106,17 @@ class Replica:
         return progress, sum(each.targets for each in results)
 
     def _precision(self) -> AbstractContextManager[object]:
+        """Return a context that computes in bfloat16 under mixed precision, and otherwise changes nothing."""
         return torch.autocast(self.loss_sum.device.type, torch.bfloat16) if self._is_mixed else nullcontext()
 
     def _outputs(self, part: Batch) -> Tensor:
+        """Run the network on part of a batch. Under mixed precision, the outputs go back to float32 for the loss."""
         with self._precision():
             outputs: Tensor = self.network(part.task, part.examples)
         return outputs.float() if self._is_mixed else outputs
 
     def _loss(self, part: Batch) -> Tensor:
+        """Compute the loss on part of a batch, times its task's weight. If callbacks trace the steps, tally it too."""
         objective = self._objectives[part.task]
         outputs = self._outputs(part)
         if self._tallies is not None:

@@ -39,6 +39,7 @@ class Segments:
     """
 
     def __init__(self, parameters: Mapping[str, Tensor], optimizers: Sequence[optim.Optimizer]) -> None:
+        """Refuse optimizers that leave a parameter out, or that share one."""
         self.parameters = list(parameters.values())
         self.optimizers = list(optimizers)
         owners = Counter(id(each) for group in self.groups() for each in group["params"])
@@ -87,6 +88,7 @@ class Segments:
 
 
 def _misfit(covered: int, start: int, where: str) -> InputError:
+    """Make the error for segments that reach up to `covered`, while the next one begins elsewhere, at `start`."""
     fault = "leave a gap" if start > covered else "overlap"
     return InputError(
         f"The optimizer segments {fault} from {min(covered, start)} to {max(covered, start)}, {where}. "

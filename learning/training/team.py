@@ -28,21 +28,21 @@ class Team:
         self.tables = [position for position, each in enumerate(parameters) if each in tables]
         self.dense = [position for position, each in enumerate(parameters) if each not in tables]
         # The cost of a table's step does not follow its size, so the tables are shared out apart from the rest.
-        self.owners = self._shared_out(self.dense) | self._shared_out(self.tables)
+        self.owners = self._assign_owners(self.dense) | self._assign_owners(self.tables)
         self._workers = [worker for worker, share in enumerate(self.shares) for _ in share]
 
     def worker_of(self, replica: int) -> int:
         return self._workers[replica]
 
     def gather(self, rows: Tensor) -> Tensor:
-        """From a row for each of this worker's replicas, make a row for each of all replicas."""
+        """Send the other workers a row for each of this worker's replicas, and return the rows of all replicas."""
         every = rows.new_empty(self.replicas, *rows.shape[1:])
         every[self.own.start : self.own.stop] = rows
         incoming = {peer: [every[self.shares[peer].start : self.shares[peer].stop]] for peer in self.link.peers}
         self.link.exchange({peer: [rows] for peer in self.link.peers}, incoming)
         return every
 
-    def _shared_out(self, positions: Sequence[int]) -> dict[int, int]:
+    def _assign_owners(self, positions: Sequence[int]) -> dict[int, int]:
         """Give each of these parameters, the largest first, to the replica that has the least so far."""
         # A worker has consecutive replicas, so ties go to replicas that lie far apart: 0, 4, 2, 6 and so on of eight.
         loads = dict.fromkeys(sorted(range(self.replicas), key=_reversed_bits), 0)
@@ -55,4 +55,5 @@ class Team:
 
 
 def _reversed_bits(number: int) -> str:
+    """Write a number's bits backwards. As a sort key, this puts neighbouring numbers far apart."""
     return f"{number:032b}"[::-1]

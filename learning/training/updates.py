@@ -32,6 +32,7 @@ class Updater:
         state: Mapping[str, Tensor],
         position: tuple[int, int] = (0, 1),
     ) -> None:
+        """Build the module's own optimizers and schedulers, or else the config's, and restore their `state`."""
         next_step, steps = position
         own = network.own_optimizers(steps)
         self.segments = build_segments(network, training, state, own)
@@ -84,7 +85,11 @@ class Updater:
     def step(
         self, context: TrainingContext, epochs_done: float, gradients: Mapping[int, Tensor], norm: Tensor | None
     ) -> None:
-        """Step the optimizers on what `clipped_values` gave. `norm` is of all the step's gradients, if it clips."""
+        """Clip by norm, add the penalties, set the learning rates, step the optimizers, and bound the weights' norms.
+
+        `gradients` are what `clipped_values` returned. `norm` is that of the step's whole gradient, or None for no
+        clipping.
+        """
         training = self._training
         reached = {self.segments.parameters[position]: gradient for position, gradient in gradients.items()}
         if training.clip_norm and norm is not None:
@@ -102,7 +107,10 @@ class Updater:
 
     @torch.no_grad()
     def finish(self) -> None:
-        """Step the schedulers and tell the network, once it has all its new weights."""
+        """End a step, once all weights are new: step the schedulers, and call the network's `after_step`.
+
+        Raise if that sets a learning rate which something else sets too.
+        """
         self.last_step += 1
         for scheduler in self._stepped:
             with blaming(f"The module's {type(scheduler).__name__} failed", "Give it as many steps as the run has"):
@@ -125,7 +133,7 @@ class Updater:
         return leaves_other_rows(self.segments, self.segments.parameters[position])
 
     def keep_only(self, positions: Collection[int]) -> None:
-        """Drop the optimizers' state for all other parameters."""
+        """Drop the optimizers' state for every parameter whose position is not among these."""
         for position, parameter in enumerate(self.segments.parameters):
             if position not in positions:
                 for optimizer in self.segments.optimizers:
@@ -142,7 +150,7 @@ class Updater:
         return state
 
     def _set_rates(self, epochs_done: float) -> bool:
-        """Follow the module's `rate` or the config's schedule, and return whether there is either to follow."""
+        """Set the learning rates by the module's `rate` or the config's schedule. Return False if neither applies."""
         own_rate = self._network.own_rate(self.last_step + 1, self._steps)
         if self._is_own and own_rate is None and self._training.schedule == _NO_SCHEDULE:
             return False
@@ -175,7 +183,10 @@ class Updater:
 
     @contextmanager
     def _at_the_rate_of_an_update(self, epochs_done: float) -> Iterator[None]:
-        """On an incremental night, scale every learning rate for one step, whatever has set it."""
+        """Scale every learning rate during the block, if this run is an incremental update of a trained model.
+
+        The factor falls from `rate_factor` to 0 over the run. It applies whatever has set the rates.
+        """
         training = self._training
         if not isinstance(training, UpdateConfig):
             yield
@@ -191,21 +202,22 @@ class Updater:
     def _penalize(self, parameter: Tensor, gradient: Tensor) -> None:
         """Add the elastic pull and the l1 and l2 penalties to a gradient."""
         if self._pull:
-            gradient.add_(_like_gradient(parameter - self._anchors[parameter], parameter), alpha=self._pull)
+            gradient.add_(_at_gradient_rows(parameter - self._anchors[parameter], parameter), alpha=self._pull)
         if self._training.l1 and _is_weight(parameter):
-            gradient.add_(_like_gradient(parameter, parameter).sign(), alpha=self._training.l1)
+            gradient.add_(_at_gradient_rows(parameter, parameter).sign(), alpha=self._training.l1)
         if self._training.l2 and _is_weight(parameter):
-            gradient.add_(_like_gradient(parameter, parameter), alpha=self._training.l2)
+            gradient.add_(_at_gradient_rows(parameter, parameter), alpha=self._training.l2)
 
 
 def _two_schedules(fault: str) -> InputError:
+    """Make the error for a learning rate that two things set. `fault` names one of them."""
     return InputError(
         f"{fault}, but so does its rate method, training.schedule or a scheduler that optimizer returns. Keep one."
     )
 
 
-def _like_gradient(values: Tensor, parameter: Tensor) -> Tensor:
-    """Select the rows that the parameter's gradient has, if that is sparse."""
+def _at_gradient_rows(values: Tensor, parameter: Tensor) -> Tensor:
+    """Select those of `values` for which the parameter's sparse gradient has entries, or all if it is dense."""
     gradient = parameter.grad
     return values.sparse_mask(gradient).values() if gradient is not None and gradient.is_sparse else values
 

@@ -69,7 +69,7 @@ class ModuleTrial:
     moves_attributes: bool
 
     def placed(self, learner: ModuleLearner) -> ModuleLearner:
-        """Move a learner to the trial's device."""
+        """Move a learner to the trial's device, with its plain tensor attributes if those must move too."""
         learner.moves_attributes = self.moves_attributes
         return learner.on(self.device)
 
@@ -104,10 +104,12 @@ class _Stored:
 
     @classmethod
     def of(cls, learner: ModuleLearner, rows: Tensors) -> "_Stored":
+        """Copy a module's trained weights to disk, with the state that it has changed beside them."""
         weights = TensorsOnDisk(as_patch(_weights_of(learner), rows))
         return cls(weights, rows, {name: each.clone() for name, each in learner.changed_state().items()})
 
     def load_into(self, learner: ModuleLearner) -> ModuleLearner:
+        """Give a module these weights and this changed state, and return it in eval mode."""
         learner.eval().load_changed_state(self.changes)
         load_named(learner.module, patched(_weights_of(learner), self.weights))
         return learner
@@ -193,7 +195,11 @@ def _differing_rows(learner: ModuleLearner, other: ModuleLearner) -> dict[str, T
 
 
 def _compare_as_a_job(trial: ModuleTrial, straight: _Straight, *, is_falling: bool) -> bool:
-    """Compare with the user's sets in rising or falling order, and return whether that order was used."""
+    """Check that the module repeats the `straight` run, with PyTorch set up as on a worker, and raise if not.
+
+    The sets in the user's code iterate in rising or falling order here. Return whether the code went through such a
+    set, so that the other order is worth trying too.
+    """
     order = SetOrder(is_falling=is_falling)
     order.impose()
     with computing(trial.config.compute.model_copy(update={"device": trial.device.type})):
@@ -202,7 +208,7 @@ def _compare_as_a_job(trial: ModuleTrial, straight: _Straight, *, is_falling: bo
 
 
 def _compare(trial: ModuleTrial, straight: _Straight) -> None:
-    """Build, load, resume and prepare the module anew, and refuse it at the first difference from `straight`."""
+    """Build, load, resume and prepare the module anew, and raise if it differs from the unbroken run, `straight`."""
     learner = trial.build()
     suspects = [name_of(place) for place in trial.built.differences(learner.module)]
     fault = _first_difference(straight.first_tensors, _checksums(learner), "it starts with another {}")
@@ -276,6 +282,7 @@ def _score(trial: ModuleTrial, learner: ModuleLearner, owner: ModuleLearner) -> 
 
 
 def _checksums(learner: ModuleLearner) -> dict[str, list[Any]]:
+    """Compute a checksum of each parameter and saved buffer, by name."""
     return {name: checksum(each) for name, each in named_tensors(learner.module).items()}
 
 
@@ -294,7 +301,7 @@ def _prepared_hashes(prepared: Mapping[str, Any]) -> dict[str, int]:
 
 
 def _first_difference(first: Mapping[str, Any], second: Mapping[str, Any], sentence: str) -> str | None:
-    """Put the first name under which they differ into the sentence."""
+    """Return the sentence, with {} replaced by the first key whose values differ, or None if none does."""
     for name in {**first, **second}:
         if first.get(name) != second.get(name):
             return sentence.replace("{}", name)

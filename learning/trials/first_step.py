@@ -22,7 +22,7 @@ Build = Callable[[], ModuleLearner]
 
 
 def first_values(learner: ModuleLearner, items: Items, seed: int) -> dict[str, Tensor]:
-    """Run a batch through a module with lazy layers, and return the tensors that it gave them."""
+    """Run a batch through a module with lazy layers, so that they make their tensors, and return those by name."""
     lazy = lazy_tensors(learner.module)
     # A layer may run only in training, and there a batch would change the running statistics.
     for is_training in (False, True):

@@ -58,7 +58,11 @@ def in_fresh_process(work: Callable[[], Result]) -> Result:
 
 
 def _ask(folder: Path) -> bool:
-    """Have the template run the work in this folder, and return whether it took the work on."""
+    """Send the folder with the work to the template process, wait for the end, and return whether it was accepted.
+
+    The template is the process that forks a child for each piece of work. It is kept for the next call only if it
+    reported that it was done, and is otherwise killed.
+    """
     template = _templates.pop() if _templates else _spawn()
     assert template.stdin is not None
     try:
@@ -77,7 +81,7 @@ def _ask(folder: Path) -> bool:
 
 
 def _spawn() -> subprocess.Popen[bytes]:
-    """Start a template whose hash seed differs from this process's."""
+    """Start the template, the process that is forked for each piece of work, with another hash seed than this one's."""
     seed = "2" if os.environ.get("PYTHONHASHSEED") == "1" else "1"
     return subprocess.Popen(
         [sys.executable, "-c", _PROGRAM, *map(str, sys.path)],
@@ -90,7 +94,7 @@ def _spawn() -> subprocess.Popen[bytes]:
 
 
 def _answer_of(template: subprocess.Popen[bytes]) -> bytes:
-    """Wait for the template's next byte, which is empty if it has ended."""
+    """Wait for the next byte that the template process writes, unless cancelled. It is empty if that has ended."""
     assert template.stdout is not None
     with selectors.DefaultSelector() as selector:
         selector.register(template.stdout, selectors.EVENT_READ)
@@ -100,7 +104,10 @@ def _answer_of(template: subprocess.Popen[bytes]) -> bytes:
 
 
 def serve() -> None:
-    """Be the template: take the name of a folder from each line of standard input."""
+    """Run the template process: for each folder named on standard input, fork a child that does the work in it.
+
+    It writes a byte when it accepts the work, and another when that is done. It ends when idle, or with its parent.
+    """
     answers = os.dup(sys.stdout.fileno())
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     for name in _PRELOADED:
@@ -133,7 +140,7 @@ def _has_input(seconds: float) -> bool:
 
 
 def _run(folder: Path) -> None:
-    """Do the work in this folder as its parent would, and write the result or the exception there."""
+    """Call the pickled function in this folder, with the caller's path and environment. Store its result or error."""
     with (folder / "log").open("wb") as log:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())

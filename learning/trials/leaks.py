@@ -67,7 +67,11 @@ def check_files_are_used(learner: ModuleLearner, whole: Items) -> None:
 
 
 def check_same_order(trained: Items, keys: Positions, *, draws_differ: bool) -> None:
-    """Refuse a dataset whose order depends on `train`, since items are held out by their places."""
+    """Refuse a dataset whose order depends on `train`, since items are held out by their places.
+
+    `trained` is the dataset with train=True, and `keys` are the hashes of its items with train=False. An item that
+    differs from the one at its place, but equals one elsewhere, has been moved.
+    """
     places = np.linspace(0, len(keys) - 1, _TRIED_ITEMS).astype(int)
     own = trained.at(places).keys()
     if draws_differ or np.isin(own[own != keys[places]], keys).any():
@@ -78,7 +82,10 @@ def check_same_order(trained: Items, keys: Positions, *, draws_differ: bool) -> 
 
 
 def depends_on_folders(learner: ModuleLearner, whole: Items) -> bool:
-    """Whether classes are numbered by the folders at hand. Items that depend on other data otherwise are refused."""
+    """Tell whether the dataset numbers its classes by the folders that it is given, as ImageFolder does.
+
+    Raise if an item depends in any other way on the data that comes with it.
+    """
     first = whole.files[0]
     last = whole.files[-1]
     if first == last and _changes_with_its_rest(learner, whole):
@@ -142,7 +149,7 @@ def _changes_with_its_rest(learner: ModuleLearner, whole: Items) -> bool:
 
 
 def _lacks(whole: Items, part: Items) -> bool:
-    """Whether `whole` has none of the items of `part`. It is false for items that are drawn at random."""
+    """Tell whether `whole` has none of the items of `part`. Randomly drawn items prove nothing, and give False."""
     with suppress(InputError):
         wanted = {key_of(part.load([place], 0)) for place in range(len(part))}
         is_steady = wanted == {key_of(part.load([place], 1)) for place in range(len(part))}

@@ -27,9 +27,9 @@ def occurrences(hashes: Positions) -> Positions:
 
 
 def event_numbers(hashes: Positions, items: Items) -> Positions:
-    """Number the events among equal items, from 0. A copy has the number of its original.
+    """Number equal items from 0 if they are separate events, such as clicks. A copy gets its original's number.
 
-    `hashes` starts with those of `items`.
+    `hashes` has a hash for each item, and starts with those of `items`. If the repeats look like copies, all get 0.
     """
     all_copies = np.zeros(len(hashes), np.int64)
     if pd.Series(hashes).is_unique:
@@ -44,7 +44,7 @@ def event_numbers(hashes: Positions, items: Items) -> Positions:
 
 
 def _originals(hashes: Positions) -> Positions:
-    """Give each item its own place or, in a run that came before, the place that it had there."""
+    """Find the place of each item's original: its own, unless it lies in a long run of items that came before."""
     originals = np.arange(len(hashes))
     count = len(hashes) - _COPIED_RUN + 1
     if count < 1:
@@ -79,7 +79,7 @@ def _repeat_as_by_chance(hashes: Positions) -> bool:
 
 
 def _hold_measurements(items: Items, hashes: Positions) -> bool:
-    """Whether a part with fractions, such as an image, tells the items apart. Chance never repeats one of those."""
+    """Tell whether most distinct items differ in a part with fractions, such as an image. Only copies repeat those."""
     _, distinct = np.unique(hashes, return_index=True)
     sample = items.at(np.sort(distinct)).sample(_TRIED_ITEMS)
     found = defaultdict(set)

@@ -37,6 +37,7 @@ class SetOrder:
         get_code = SourceFileLoader.get_code
 
         def get_ordered_code(loader: SourceFileLoader, name: str) -> CodeType | None:
+            """Compile a file of the user's so that its sets iterate in order. Load installed packages as usual."""
             if name.partition(".")[0] == "shardfit" or is_installed(Path(loader.path)):
                 return get_code(loader, name)
             # This neither reads nor writes cached bytecode.
@@ -56,6 +57,7 @@ class SetOrder:
         """Make a subclass of set or frozenset that iterates in order, and pickles as the plain class."""
 
         def iterate(members: Any) -> Iterator[Any]:
+            """Iterate over a set in sorted order, if its own order could depend on the hash seed, and note that."""
             found = list(kind.__iter__(members))
             # Numbers have the same order in every process.
             if len(found) > 1 and not all(isinstance(leaf, Number) for _, leaf in leaves_of(found)):
@@ -64,6 +66,7 @@ class SetOrder:
             return iter(found)
 
         def reduce(members: Any) -> tuple[Any, ...]:
+            """Pickle an ordered set as a plain set or frozenset."""
             return kind, (list(kind.__iter__(members)),)
 
         return type(kind.__name__, (kind,), {"__slots__": (), "__iter__": iterate, "__reduce__": reduce})
@@ -89,6 +92,7 @@ class _Hooking(ast.NodeTransformer):
 
 
 def _may_make_a_set(node: ast.expr) -> bool:
+    """Tell whether an expression could give a new set: a literal, a comprehension, or a set's operator or method."""
     if isinstance(node, ast.BinOp):
         return isinstance(node.op, _OPERATORS)
     if isinstance(node, ast.Call):
@@ -97,6 +101,7 @@ def _may_make_a_set(node: ast.expr) -> bool:
 
 
 def _name_of(function: ast.expr) -> str | None:
+    """Return the name by which a function or method is called, or None if it is another kind of expression."""
     if isinstance(function, ast.Attribute):
         return function.attr
     return function.id if isinstance(function, ast.Name) else None

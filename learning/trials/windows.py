@@ -31,14 +31,20 @@ def _overlap(item: Any, following: Any) -> int:
 
     A window's targets may lie after it, so all parts of the item count towards its length.
     """
-    pairs = [(_series(a), _series(b)) for (_, a), (_, b) in zip(parts_of(item), parts_of(following), strict=False)]
+    parts = zip(parts_of(item), parts_of(following), strict=False)
+    pairs = [(_series(part), _series(next_part)) for (_, part), (_, next_part) in parts]
+    # Time runs along the first axis or the last.
     for axis in (0, -1):
-        series = [(a.swapaxes(0, axis), b.swapaxes(0, axis)) for a, b in pairs if a.size and a.shape == b.shape]
-        strides = [_stride(a, b) for a, b in series]
-        stride = min((each for each in strides if each), default=0)
-        if stride:
-            lengths = {len(a) for (a, _), own in zip(series, strides, strict=True) if own}
-            return math.ceil(sum(lengths) / stride)
+        strides = []
+        lengths = set()
+        for window, next_window in pairs:
+            if not window.size or window.shape != next_window.shape:
+                continue
+            if stride := _stride(window.swapaxes(0, axis), next_window.swapaxes(0, axis)):
+                strides.append(stride)
+                lengths.add(window.shape[axis])
+        if strides:
+            return math.ceil(sum(lengths) / min(strides))
     return 0
 
 
@@ -49,7 +55,7 @@ def _series(part: Any) -> NDArray[Any]:
 
 
 def _stride(first: NDArray[Any], second: NDArray[Any]) -> int:
-    """Find by how many steps the second continues the first, or return 0."""
+    """Find by how many steps the second window is shifted along the first, or return 0 if they do not overlap."""
     starts = np.flatnonzero((first == second[0]).reshape(len(first), -1).all(axis=1))
     for stride in starts[starts > 0][:_MOST_TRIED_STRIDES]:
         shared = first[stride:]

@@ -196,9 +196,11 @@ class AllReduceParameter:
 
     @property
     def _requests_at_once(self) -> int:
+        """How many partitions to read or write at the same time, given their size."""
         return requests_at_once(torch.float32.itemsize * self.size / self.partitions)
 
     def _read(self, blocks: Iterable[Block]) -> Iterator[dict[str, Tensor]]:
+        """Read blocks in order, with several requests under way at once."""
         return overlapped(partial(read_block, self.store), blocks, self._requests_at_once)
 
     def _read_weights(self, partitions: Sequence[int], step: int) -> Tensor:
@@ -217,6 +219,7 @@ class AllReduceParameter:
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def _next_step(self, step: int | None) -> int:
+        """Return `step`, or by default the one after the newest that has all its weights."""
         return self._newest_step() + 1 if step is None else step
 
     def _newest_step(self) -> int:

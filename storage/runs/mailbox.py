@@ -27,6 +27,7 @@ class Mailbox:
         self.store.write(self._file(name), content + hashlib.sha256(content).digest(), durable=False)
 
     def holds(self, name: str) -> bool:
+        """Tell whether a message of this name has been posted."""
         return self.store.exists(self._file(name))
 
     def receive(self, name: str) -> bytes:
@@ -45,6 +46,7 @@ class Mailbox:
         return content
 
     def discard(self, names: list[str]) -> None:
+        """Delete these messages."""
         self.store.delete(map(self._file, names))
 
     def close(self) -> None:
@@ -52,4 +54,5 @@ class Mailbox:
         self.post(_CLOSED, b"")
 
     def _file(self, name: str) -> str:
+        """Name a message's file in the store."""
         return f"{self.prefix}-{name}"

@@ -38,6 +38,7 @@ class NightFindings(Record):
 
 
 def write_night_findings(run: RunHistory, findings: NightFindings) -> None:
+    """Store what a retrain found beside its decision in the run's folder, for the report."""
     run.champion_folder.write(_NAME, pack_record(findings))
 
 

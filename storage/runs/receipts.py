@@ -20,6 +20,7 @@ class StateReceipt(Record):
     state: StateAddress
 
     def blocks(self) -> Iterator[Block]:
+        """Yield the blocks that must be intact for the receipt to count."""
         return filter(None, (self.state.optimizer, self.state.private))
 
 
@@ -36,6 +37,7 @@ class ShardReceipt(StateReceipt):
     environment: str
 
     def blocks(self) -> Iterator[Block]:
+        """Yield the blocks that must be intact for the receipt to count."""
         return filter(None, (*self.gradients, *super().blocks(), self.module_state))
 
 
@@ -44,6 +46,7 @@ _adapter = cache(TypeAdapter)
 
 
 def write_receipt(blocks: Store, name: str, receipt: StateReceipt) -> None:
+    """Record that some work is done. The write is not durable, since losing it only means doing the work again."""
     blocks.write(name, pack_record(receipt), durable=False)
 
 

@@ -36,6 +36,7 @@ class Replay:
     """One backtest. Its folder lies within the model's, and so is as private."""
 
     def __init__(self, home: Store, identity: object) -> None:
+        """Open the backtest that `identity` names, in the model's folder `home`."""
         self.name = digest(identity)
         self.folder = home / BACKTESTS / self.name
         self.store = self.folder / "store"
@@ -47,6 +48,7 @@ class Replay:
 
     @property
     def ends(self) -> list[NightEnd]:
+        """The log's entries for the nights that have ended, in order."""
         return [entry for entry in self._log.entries if isinstance(entry, NightEnd)]
 
     def commit(self, end: NightEnd) -> None:

@@ -68,6 +68,7 @@ class PolicyResult(Record):
 
     @property
     def title(self) -> str:
+        """The policy's settings, as key=value pairs."""
         return ", ".join(f"{key}={value}" for key, value in self.settings.items())
 
 

@@ -34,6 +34,7 @@ class Run(RunHistory):
     """A run that this process trains. It reads the log once, and then follows its own commits."""
 
     def __init__(self, config: Config, identity: dict[str, Any]) -> None:
+        """Open the run's folder, which is named by a hash of `identity`: all that decides its weights."""
         super().__init__(Store(config.store) / config.name / "runs" / digest(identity))
         self.identity = identity
         # Those that must hold too for a commit, as the registry's does in a retrain.
@@ -58,9 +59,11 @@ class Run(RunHistory):
 
     @property
     def rounds_done(self) -> int:
+        """The number of the last committed round, or 0 before the first."""
         return max((end.round for end in self.round_ends), default=0)
 
     def round_ends_of(self, epoch: int) -> list[RoundEnd]:
+        """List the committed rounds of one epoch."""
         return [end for end in self.round_ends if end.epoch == epoch]
 
     def checkpoint_of(self, epoch: int) -> RunCheckpoint:
@@ -69,7 +72,7 @@ class Run(RunHistory):
 
     @property
     def outran_its_limits(self) -> bool:
-        """Whether, under wider limits, the run went on and pruned the epoch that these limits save."""
+        """Whether the run once went on under wider limits, and so deleted the epoch that today's limits would save."""
         wanted = self.verdict.best_epoch
         return wanted != self._best_epoch and self.saved_model_of(wanted) is None and not self.is_discarded
 
@@ -85,7 +88,10 @@ class Run(RunHistory):
         self._prune()
 
     def rewind(self, damage: DamageError) -> None:
-        """Go back to the newest checkpoint that is whole, if the damage is to the log or to a block that it names."""
+        """Log a rewind to the newest checkpoint before the damage whose blocks are all intact.
+
+        Do nothing unless the damage is to the log, or to a block that it names.
+        """
         records = {number: entry for number, entry in self._numbered.items() if isinstance(entry, Start | RoundEnd)}
         damaged = [
             number for number, entry in records.items() if any(block.name == damage.name for block in entry.blocks())
@@ -134,17 +140,23 @@ class Run(RunHistory):
         return judge([epoch.score for epoch in self.epochs], unlimited).best_epoch
 
     def _append(self, entry: Entry | Rewind) -> None:
+        """Add an entry to the log, or raise LeaseError if another process has taken over the run."""
         self._check_leases()
         if not self._log.append(entry):
             self.lease.confirm()
             raise LeaseError(f"Another process wrote to {self.folder / 'log'} without its lease. Run again.")
 
     def _check_leases(self) -> None:
+        """Raise LeaseError if this process has lost its lease on the run, or on what the run is part of."""
         for lease in (self.lease, *self.outer_leases):
             lease.check()
 
     def _prune(self) -> None:
-        """Delete what committed rounds left and no checkpoint needs, leftovers of a crash included."""
+        """Delete the blocks of committed rounds that are no longer needed, leftovers of a crash included.
+
+        The newest checkpoints stay, with an older one to fall back on, the best epoch's weights and the frozen tensors.
+        Block names start with their round, so those of rounds still under way sort after `first_open`.
+        """
         round_ends = self.round_ends
         if not round_ends:
             return
@@ -167,7 +179,7 @@ class Run(RunHistory):
 
 
 def _fallback_among(checkpoints: Sequence[RunCheckpoint]) -> list[RunCheckpoint]:
-    """List the newest checkpoint that shares no block with the last, if a recent one does.
+    """List the newest checkpoint that shares no block with the last, if it is recent, to rewind to after damage.
 
     A replica's state is read only after its worker is lost, so damage to it shows late.
     """
@@ -181,9 +193,10 @@ def _fallback_among(checkpoints: Sequence[RunCheckpoint]) -> list[RunCheckpoint]
 def open_run(config: Config, prepared: Mapping[str, str], model: Mapping[str, Any], refit_of: str | None = None) -> Run:
     """Open the run that this config and the fingerprints of its prepared data name, however far it has got.
 
-    The limits are no part of its identity, so that raising them goes on with the same run. Only if they were lowered
-    past what it can still save do they name a run of their own. Keys at their defaults are no part of it either, so
-    that a release which adds a key still finds the runs of the one before.
+    The limits (`patience`, `max_minutes` and mostly `max_epochs`) are no part of its identity, so that raising them
+    goes on with the same run. Only if they were lowered past what it can still save do they name a run of their own.
+    Keys at their defaults are no part of it either, so that a release which adds a key still finds the runs of the one
+    before.
     """
     ends_at_max_epochs = config.training.schedule.ends_at_max_epochs or model.get("has_rate")
     limits = {"patience", "max_minutes"}

@@ -58,6 +58,7 @@ class RunHistory:
 
     @property
     def _entries(self) -> list[Entry]:
+        """The log's entries that no rewind has undone, in order."""
         return list(self._numbered.values())
 
     @property
@@ -66,6 +67,7 @@ class RunHistory:
 
     @property
     def start(self) -> Start:
+        """The log's first entry, with the run's identity and its starting weights."""
         return next(entry for entry in self._entries if isinstance(entry, Start))
 
     @property
@@ -80,6 +82,7 @@ class RunHistory:
 
     @property
     def epochs(self) -> list[EpochEnd]:
+        """The entries of the epochs that have been scored, in order."""
         return [entry for entry in self._entries if isinstance(entry, EpochEnd)]
 
     @property
@@ -106,6 +109,7 @@ class RunHistory:
 
     @property
     def last_commit(self) -> datetime:
+        """The time of the run's newest entry."""
         return self._entries[-1].at
 
     @property
@@ -157,7 +161,7 @@ class RunHistory:
         return read_record(self.folder, name, TypeAdapter(Evaluation)).tasks if self.folder.exists(name) else {}
 
     def sweep(self) -> None:
-        """Delete what no entry names: an open round's blocks, and drafts. The caller holds the lease."""
+        """Delete what a crash left: blocks that no entry names, and half-written files. The caller holds the lease."""
         records = (entry for entry in self._log.entries if isinstance(entry, Start | RoundEnd))
         named = {block.name for entry in records for block in entry.blocks()}
         spare = [f"blocks/{name}" for name in self.blocks.names() if name not in named] + self.folder.drafts()
@@ -183,6 +187,7 @@ class RunHistory:
 
     @staticmethod
     def _evaluation_name(epoch: int) -> str:
+        """Name the file that has an epoch's findings on the dev rows."""
         return f"findings/epoch-{epoch:04d}.json"
 
 

@@ -82,7 +82,7 @@ class RunCheckpoint(Record):
     patches: tuple[Patch, ...] = ()
 
     def state_of(self, replica: int) -> StateAddress:
-        """Return the address of one replica's state."""
+        """Return the address of one replica's state: its stored blocks, and the rounds to train again after them."""
         own = (past for past in self.replays if replica in past.marks)
         return StateAddress(
             optimizer=self.replica_states[replica],
@@ -91,7 +91,10 @@ class RunCheckpoint(Record):
         )
 
     def with_states(self, changed: Mapping[int, StateAddress]) -> "RunCheckpoint":
-        """Return a copy in which these replicas have new states."""
+        """Return a copy in which the `changed` replicas have new states.
+
+        A round that several replicas must train again is listed once, with the marks of them all.
+        """
         states = [changed.get(replica) or self.state_of(replica) for replica in range(len(self.replica_states))]
         replays: dict[int, PastRound] = {}
         for state in states:
@@ -133,6 +136,7 @@ class Start(Dated):
     checkpoint: RunCheckpoint
 
     def blocks(self) -> Iterator[Block]:
+        """Yield every block that the entry names."""
         return filter(None, (*self.checkpoint.blocks(), self.constants))
 
 
@@ -232,6 +236,7 @@ class StandingEntries(NamedTuple):
 
 
 def open_log(run: Store) -> RunLog:
+    """Open a run's log. A damaged entry does not raise, since a rewind can pass it."""
     return NumberedLog(run / "log", _ENTRY, tolerates_damage=True)
 
 

@@ -23,8 +23,10 @@ def places_of_runs(home: Store) -> dict[str, int]:
 
 
 def _names(folder: Store) -> list[str]:
+    """List the folder's marker files, each named NUMBER-RUN, without half-written ones."""
     return [name for name in folder.names() if not name.endswith(DRAFT)]
 
 
 def _run_in(name: str) -> str:
+    """Take the run's name from that of a marker file, NUMBER-RUN."""
     return name.partition("-")[2]

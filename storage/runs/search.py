@@ -25,6 +25,7 @@ class Search:
     """One search's log of trials. A trial whose entry is damaged counts as not done, and is run again."""
 
     def __init__(self, home: Store, identity: object) -> None:
+        """Open the search that `identity` names, in the model's folder `home`."""
         self.name = digest(identity)
         self.home = home
         self.folder = home / "searches" / self.name

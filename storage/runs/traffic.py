@@ -53,6 +53,7 @@ def round_traffic(config: Config, weight_bytes: int, state_bytes: int, workers: 
     optimizer state. With allreduce, the gradients are left out.
     """
     parallel = config.parallel
+    # Pairs such as these two are a number of blocks, and their bytes together.
     weights = (parallel.partitions, weight_bytes)
     state = (1, state_bytes)
     commit = Traffic(writes=1, others=1)
@@ -97,6 +98,7 @@ def _share_sent(parallel: ParallelConfig, topk_share: float) -> float:
 
 
 def _read(blocks: int, size: float) -> Traffic:
+    """Count the traffic of reading blocks that have `size` bytes together."""
     return Traffic(reads=blocks, read_bytes=size)
 
 

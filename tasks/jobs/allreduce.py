@@ -22,9 +22,10 @@ from shardfit.tasks.jobs.local_steps import Report, report_on
 
 @dataclass(frozen=True)
 class AllReduceJob:
-    """One worker's round. The others may reach it at `host`, and they all share the `secret`.
+    """One worker's part in a round of allreduce. It is number `rank` of `workers`.
 
-    Unless it `may_patch`, it writes a whole checkpoint.
+    The others may reach it at `host`, and prove who they are by the shared `secret`. With `may_patch`, it may store
+    only the changed rows of embedding tables in place of a whole checkpoint.
     """
 
     spec: RunSpec
@@ -40,6 +41,7 @@ class AllReduceJob:
 
     @property
     def replicas(self) -> range:
+        """The numbers of the replicas that this worker steps."""
         return even_ranges(len(self.round.shards), self.workers)[self.rank]
 
     @property
@@ -54,6 +56,8 @@ class AllReduceJob:
 
 @dataclass(frozen=True)
 class AllReduceResult:
+    """A report for each of a worker's replicas, the name of the link that it used, and the blocks that it wrote."""
+
     reports: list[Report]
     route: str
     stored: Stored
@@ -81,7 +85,9 @@ def train_by_allreduce(job: AllReduceJob, device: torch.device) -> AllReduceResu
         started = time.perf_counter()
         lockstep.train(round_)
         buffers = lockstep.mean_buffers(keeper.first_buffers)
-    reports = [report_on(spec, round_, *pair, started) for pair in zip(shards, replicas, strict=True)]
+    reports = [
+        report_on(spec, round_, shard, replica, started) for shard, replica in zip(shards, replicas, strict=True)
+    ]
     # The replicas took turns, so each had a share of the time.
     share = reports[0].seconds / len(reports)
     reports = [replace(each, began=each.began + turn * share, seconds=share) for turn, each in enumerate(reports)]

@@ -38,7 +38,10 @@ _BUFFERS = "buffers"
 
 @dataclass(frozen=True)
 class Stored:
-    """What one worker wrote. It has a `share` if that is a patch. Only the first worker has `weights`."""
+    """The blocks of a checkpoint that one worker wrote: optimizer `states` by replica, and on the first the `weights`.
+
+    If they are a patch, `share` is the share of all weights that it covers. For a whole checkpoint it is None.
+    """
 
     states: dict[int, Block]
     share: float | None
@@ -83,7 +86,7 @@ class CheckpointKeeper:
             weights = borrowed_weights(self._spec, self._before.weights)
         for network in networks:
             load_flat(network, weights)
-        self.first_buffers = _named(weights, parameters)[_BUFFERS].clone()
+        self.first_buffers = _named_views(weights, parameters)[_BUFFERS].clone()
 
     def updater(self, replica: int, network: Learner) -> Updater:
         """Make a replica's updater, with the optimizer state that it starts from."""
@@ -103,7 +106,11 @@ class CheckpointKeeper:
         *,
         may_patch: bool,
     ) -> Stored:
-        """Store this worker's part. Of the tables in `stepped_rows`, the optimizer has changed only those rows."""
+        """Store this worker's part of the checkpoint: its optimizer states, and on the first worker the weights.
+
+        `updaters` are by replica. `stepped_rows` has, by the position of an embedding table among the parameters, the
+        only rows that the optimizer changed. With `may_patch`, only those are stored, until a whole checkpoint is due.
+        """
         share = self._patch_share(trainable(network), stepped_rows) if may_patch and stepped_rows else None
         patched_rows = {} if share is None else stepped_rows
         is_first = 0 in updaters
@@ -121,7 +128,11 @@ class CheckpointKeeper:
         return Stored(states, share, weights.result(), module_state)
 
     def _patch_share(self, parameters: Sequence[Tensor], stepped_rows: Mapping[int, Tensor]) -> float | None:
-        """Compute the share of the weights that a patch would have, or None if a whole checkpoint is due."""
+        """Compute the share of all weights that this round's patch would hold, or None if a whole checkpoint is due.
+
+        A patch holds only the stepped rows of embedding tables. A whole checkpoint is due once the patches since the
+        last one are too many, or together as large as the weights.
+        """
         sizes = [parameter.numel() for parameter in parameters]
         for table, numbers in stepped_rows.items():
             sizes[table] = len(numbers) * parameters[table].shape[1]
@@ -131,7 +142,10 @@ class CheckpointKeeper:
         return None if is_due else share
 
     def _patched_weights(self, parameters: Sequence[Tensor]) -> Tensor:
-        """Put the starting weights together, from the last whole ones and the patches since."""
+        """Rebuild the flat weights that the round starts from: the last whole ones, with the changed rows since.
+
+        If this worker has kept the starting weights of the round before, only the newest patch is read.
+        """
         patches = self._before.patches
         # What was kept lacks the patch of its own round.
         kept = resident.take(self._spec.blocks, _WEIGHTS, self._weights_key(len(patches) - 1))
@@ -140,7 +154,7 @@ class CheckpointKeeper:
             patches = patches[-1:]
         else:
             weights = borrowed_weights(self._spec, self._before.weights).clone()
-        views = _named(weights, parameters)
+        views = _named_views(weights, parameters)
         for patch in patches:
             for name, tensor in patched(views, borrowed_block(self._spec, patch.weights)).items():
                 if tensor is not views[name]:
@@ -148,9 +162,9 @@ class CheckpointKeeper:
         return weights
 
     def _weights_key(self, patches: int) -> str:
-        """Name the last whole weights with that many of their patches."""
+        """Make the cache key for the last whole weights with the first `patches` of their patches applied."""
         blocks = [*self._before.weights, *(patch.weights for patch in self._before.patches[:patches])]
-        return f"{patches} {_key(blocks)}"
+        return f"{patches} {_joined_hashes(blocks)}"
 
     def _weights_writer(
         self, network: Learner, buffers: Tensor, tables: Sequence[int]
@@ -167,6 +181,7 @@ class CheckpointKeeper:
         return partial(self._write_weights, network, weights, buffers)
 
     def _write_weights(self, network: Learner, weights: Tensor, buffers: Tensor) -> tuple[Block, ...]:
+        """Store the whole flat weights, with the replicas' mean `buffers` at their end. Raise if they have diverged."""
         spec = self._spec
         weights[len(weights) - len(buffers) :] = buffers
         if not weights.sum().isfinite():
@@ -174,9 +189,9 @@ class CheckpointKeeper:
         return spec.parameter(()).send_weights(weights, self._round.number)
 
     def _write_patch(self, parameters: Sequence[Tensor], buffers: Tensor, tables: Sequence[int]) -> tuple[Block, ...]:
-        """Store the changed rows of these tables, and all other weights whole."""
+        """Store the changed rows of the embedding tables at the positions `tables`, and all other weights whole."""
         assert self._start is not None
-        before = _named(self._start, parameters)
+        before = _named_views(self._start, parameters)
         after = {str(position): each for position, each in enumerate(parameters)} | {_BUFFERS: buffers}
         # They are compared, since the module itself may have changed rows that the optimizer has not.
         numbers = {str(table): changed_rows(before[str(table)], after[str(table)]) for table in tables}
@@ -187,13 +202,14 @@ class CheckpointKeeper:
         return (write_block(self._spec.blocks, block_label(self._round.number, "model-weights-patch"), patch),)
 
     def _state_blocks(self, replica: int) -> list[Block]:
-        """List a replica's last whole state, and its patches since."""
+        """List the blocks of a replica's optimizer state: the last whole one, and then each patch of changed rows."""
         blocks = [self._before.replica_states[replica], *(patch.states[replica] for patch in self._before.patches)]
         return list(filter(None, blocks))
 
     def _read_state(self, replica: int) -> Mapping[str, Tensor]:
+        """Return a replica's optimizer state before the round, from this worker's memory or else from the store."""
         blocks = self._state_blocks(replica)
-        if kept := resident.take(self._spec.blocks, f"optimizer {replica}", _key(blocks)):
+        if kept := resident.take(self._spec.blocks, f"optimizer {replica}", _joined_hashes(blocks)):
             return kept
         state: dict[str, Tensor] = {}
         for block in blocks:
@@ -201,7 +217,11 @@ class CheckpointKeeper:
         return state
 
     def _write_state(self, replica: int, updater: Updater, stepped_rows: Mapping[int, Tensor]) -> Block:
-        """Store a replica's state, as a patch if there are `stepped_rows`, and keep it for the next round."""
+        """Store a replica's optimizer state, and keep it in this worker's memory for the next round.
+
+        Slots are the state's tensors that are as large as their parameter, such as Adam's moments. Of those that belong
+        to a table in `stepped_rows` and were stored before, only the stepped rows are written.
+        """
         slots = take_slots(updater.segments) if updater.can_be_partitioned() else {}
         numbers = {
             name: rows
@@ -214,19 +234,23 @@ class CheckpointKeeper:
         tensors = rest | without_zero_rows(whole) | as_patch({name: slots[name] for name in numbers}, numbers)
         block = write_block(self._spec.blocks, block_label(self._round.number, "optimizer", replica), tensors)
         blocks = [*self._state_blocks(replica), block] if stepped_rows else [block]
-        resident.keep(self._spec.blocks, f"optimizer {replica}", _key(blocks), self._round.number, rest | slots)
+        resident.keep(
+            self._spec.blocks, f"optimizer {replica}", _joined_hashes(blocks), self._round.number, rest | slots
+        )
         return block
 
 
 def _no_blocks() -> tuple[Block, ...]:
+    """Write nothing. It stands in for the writer of the weights on every worker but the first."""
     return ()
 
 
-def _named(weights: Tensor, parameters: Sequence[Tensor]) -> dict[str, Tensor]:
+def _named_views(weights: Tensor, parameters: Sequence[Tensor]) -> dict[str, Tensor]:
     """Name views of the flat weights: each parameter by its position, and all buffers together."""
     views = {str(position): view for position, view in enumerate(views_of(weights, parameters))}
     return views | {_BUFFERS: weights[sum(parameter.numel() for parameter in parameters) :]}
 
 
-def _key(blocks: Sequence[Block]) -> str:
+def _joined_hashes(blocks: Sequence[Block]) -> str:
+    """Join the blocks' hashes into a cache key for what they hold together."""
     return " ".join(block.sha256 for block in blocks)

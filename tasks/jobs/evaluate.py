@@ -20,6 +20,8 @@ Parts = dict[bool | None, Tally]
 
 @dataclass(frozen=True)
 class EvaluateJob:
+    """The `chunks` of one task's dev or test split, and the checkpoint to score on them."""
+
     spec: RunSpec
     epoch: int
     checkpoint: RunCheckpoint
@@ -59,7 +61,7 @@ def evaluate_chunks(job: EvaluateJob, device: torch.device) -> Parts:
 
 
 def pool(jobs: Iterable[EvaluateJob], results: Iterable[Parts], half: bool | None = None) -> dict[str, Tally]:
-    """Add up each task's tally of all rows, or of one half of them."""
+    """Add up each task's tallies over its jobs. With `half`, count only that one of the two halves of the rows."""
     pooled: dict[str, Tally] = {}
     for job, parts in zip(jobs, results, strict=True):
         for part, tally in parts.items():

@@ -16,6 +16,11 @@ from shardfit.storage.runs.run_log import RunCheckpoint
 
 @dataclass(frozen=True)
 class FirstWeights:
+    """A run's first checkpoint, with the `size` of its flat weights and the block of its frozen tensors.
+
+    `inheritance` says in words what a warm start took over from an earlier model.
+    """
+
     size: int
     checkpoint: RunCheckpoint
     constants: Block | None

@@ -53,6 +53,7 @@ class StoreLink(Link):
         self._posted: list[str] = []
 
     def start(self, outgoing: Messages, incoming: Messages) -> Callable[[], None]:
+        """Write a file of tensors for each peer, and wait for theirs to fill `incoming`. It is done on return."""
         self._exchanges += 1
         posted = []
         for peer in self.peers:
@@ -78,12 +79,15 @@ class _Rendezvous(dist.Store):  # type: ignore[name-defined, misc]
         self._mailbox = mailbox
 
     def set(self, key: str, value: Any) -> None:
+        """Publish a value for the other workers, as a message in the store."""
         self._mailbox.post(_key_name(key), value.encode() if isinstance(value, str) else bytes(value))
 
     def get(self, key: str) -> bytes:
+        """Wait until a worker has set this key, and return its value."""
         return self._mailbox.receive(_key_name(key))
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
+        """Wait until all keys are set. `timeout` is ignored, since closing the mailbox ends the wait."""
         for key in keys:
             self.get(key)
 
@@ -101,6 +105,7 @@ class _Rendezvous(dist.Store):  # type: ignore[name-defined, misc]
 
 
 def _key_name(key: str) -> str:
+    """Turn a key of torch.distributed, which may hold any character, into a safe name for a file."""
     return f"key-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
 
 
@@ -120,6 +125,7 @@ class DirectLink(Link):
         """
 
         def proofs(pairs: Iterable[tuple[int, int]]) -> Tensor:
+            """Sign each pair of sender and receiver with the secret, as a row of bytes."""
             return torch.tensor([list(hmac.digest(secret, b"%d>%d" % pair, "sha256")) for pair in pairs])
 
         arrived = self.swap(proofs((self.rank, peer) for peer in range(self.size)))
@@ -137,6 +143,7 @@ class GlooLink(DirectLink):
     sends_in_background = True
 
     def __init__(self, seat: Seat) -> None:
+        """Join the workers' gloo group, listening only at the seat's host."""
         super().__init__(seat)
         backends: Any = dist
         with _as_link_errors(), starting_patient_threads():
@@ -150,6 +157,7 @@ class GlooLink(DirectLink):
         self._under_way: list[Any] = []
 
     def start(self, outgoing: Messages, incoming: Messages) -> Callable[[], None]:
+        """Begin to receive from and send to each peer in the background, and return a function that waits for it."""
         # Each tensor that is on a GPU, with the one on the CPU that receives for it.
         staged = []
         with _as_link_errors():
@@ -165,6 +173,7 @@ class GlooLink(DirectLink):
                     self._under_way.append(self._group.send([tensor.cpu().contiguous()], peer, tag))
 
         def wait() -> None:
+            """Wait for every message under way, and copy what arrived for a GPU onto it."""
             with _as_link_errors():
                 while self._under_way:
                     self._under_way.pop(0).wait()
@@ -182,6 +191,7 @@ class NcclLink(DirectLink):
     """A link between GPUs."""
 
     def __init__(self, seat: Seat, device: torch.device) -> None:
+        """Join the workers' NCCL group, with this worker's GPU."""
         super().__init__(seat)
         self._device = device
         backends: Any = dist
@@ -208,6 +218,7 @@ class NcclLink(DirectLink):
         return nothing_to_wait_for
 
     def close(self, *, is_done: bool) -> None:
+        """End the NCCL group: shut it down in order if the work `is_done`, and abort it after a failure."""
         group = self._group
         super().close(is_done=is_done)
         # Dropping the group would abort it, and with it what a slower peer has yet to receive. After a failure,
@@ -235,8 +246,8 @@ def _as_link_errors() -> Iterator[None]:
 
 
 @contextmanager
-def _starting(*, by_nccl: bool) -> Iterator[None]:
-    """Tell a start of NCCL that fails from a link that breaks later, since gloo may work in its place."""
+def _as_nccl_start_errors(*, by_nccl: bool) -> Iterator[None]:
+    """Turn a LinkError into an NcclStartError if the link is `by_nccl`, so that gloo can be tried in its place."""
     try:
         yield
     except LinkError as error:
@@ -263,7 +274,10 @@ _kept: list[_KeptLink] = []
 
 @contextmanager
 def open_link(seat: Seat, route: Route, device: torch.device) -> Iterator[tuple[Link, str]]:
-    """Yield a link and the name of its route. That of the round before is used if all workers still have it."""
+    """Yield a link to the other workers, and the name of its route, such as gloo or store.
+
+    Connecting is slow, so the link of the round before is reused if all workers still have it.
+    """
     if seat.size == 1:
         yield Alone(), "one worker"
         return
@@ -272,7 +286,7 @@ def open_link(seat: Seat, route: Route, device: torch.device) -> Iterator[tuple[
         return
     purpose = seat.mailbox.store, seat.rank, seat.size, route
     with ExitStack() as closing:
-        if kept := _agreed_on(seat, purpose, closing):
+        if kept := _reusable_link(seat, purpose, closing):
             name = kept.name
             link = kept.link
             taken = kept.route
@@ -287,8 +301,11 @@ def open_link(seat: Seat, route: Route, device: torch.device) -> Iterator[tuple[
             resident.at_release(seat.mailbox.store, _close_kept)
 
 
-def _agreed_on(seat: Seat, purpose: tuple[object, ...], closing: ExitStack) -> _KeptLink | None:
-    """Take the kept link if every worker has its end of it, and else close it."""
+def _reusable_link(seat: Seat, purpose: tuple[object, ...], closing: ExitStack) -> _KeptLink | None:
+    """Return the link that was kept from the round before, if every worker has its end of it. Else close it.
+
+    It must have been opened for the same `purpose`. `closing` takes over the duty to close a link that is returned.
+    """
     kept = _take_kept()
     with ExitStack() as undecided:
         if kept:
@@ -302,6 +319,7 @@ def _agreed_on(seat: Seat, purpose: tuple[object, ...], closing: ExitStack) -> _
 
 
 def _take_kept() -> _KeptLink | None:
+    """Remove and return the link that this process kept from the round before, if there is one."""
     # The end of a run closes it from another thread.
     with suppress(IndexError):
         return _kept.pop()
@@ -309,6 +327,7 @@ def _take_kept() -> _KeptLink | None:
 
 
 def _close_kept() -> None:
+    """Close the link that this process kept from the round before, if there is one."""
     if kept := _take_kept():
         kept.closing.close()
 
@@ -322,7 +341,7 @@ def _connect(seat: Seat, route: Route, device: torch.device, closing: ExitStack)
         return StoreLink(seat.mailbox, seat.rank, seat.size), "store"
     # NCCL needs a GPU for each worker.
     by_nccl = route != "gloo" and len(set(gpus) - {""}) == seat.size and dist.is_nccl_available()
-    with _starting(by_nccl=by_nccl):
+    with _as_nccl_start_errors(by_nccl=by_nccl):
         link = NcclLink(seat, device) if by_nccl else GlooLink(seat)
         closing.push(lambda failure, *_: link.close(is_done=failure is None))
         link.authenticate(seat.secret)
@@ -336,13 +355,16 @@ def _connect(seat: Seat, route: Route, device: torch.device, closing: ExitStack)
 
 
 def _tell_all(seat: Seat, subject: str, news: Any) -> list[Any]:
-    """Tell the other workers, through the store, and return what each worker told."""
+    """Post `news` for the other workers in the store, and return what each worker posted on this subject, by rank."""
     seat.mailbox.post(f"{subject}-{seat.rank}", json.dumps(news).encode())
     return [json.loads(seat.mailbox.receive(f"{subject}-{peer}")) for peer in range(seat.size)]
 
 
 def _meet(seat: Seat, device: torch.device) -> list[str] | None:
-    """List the id of each worker's GPU, which is empty without one. Return None unless all can connect to all."""
+    """Test whether all workers can connect to each other, and return None if not.
+
+    Otherwise list the id of each worker's GPU, which is empty for a worker without one.
+    """
     gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
     family = socket.AF_INET6 if ":" in seat.host else socket.AF_INET
     with socket.create_server((seat.host, 0), family=family, backlog=seat.size) as server:

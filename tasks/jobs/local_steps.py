@@ -51,6 +51,8 @@ class Report:
 
 @dataclass(frozen=True)
 class Trained:
+    """The outcome of a shard: how far the weights moved, the replica's next state, and the report."""
+
     gradient: Gradient
     state: ReplicaState
     report: Report
@@ -66,9 +68,10 @@ def step_through(
     device: torch.device,
     allowance: float | None = None,
 ) -> Trained | None:
-    """Train a replica on a shard, and leave `weights` and `state` as they are.
+    """Train a replica on a shard, from the global flat `weights` and its own `state`, without changing either.
 
-    Return None if it cannot keep to its `allowance` in seconds.
+    Return how far it moved from the weights, and its next state. Return None if it cannot keep to its `allowance` in
+    seconds. With compression, the state holds a residual: the part of earlier moves that was not sent yet.
     """
     parallel = spec.config.parallel
     start = state.private.get("weights", weights)
@@ -111,6 +114,7 @@ def _lateness(started: float, allowance: float | None) -> Callable[[float], bool
     """Make a function that tells, from the share of the shard that is done, whether to give up."""
 
     def is_late(progress: float) -> bool:
+        """Tell whether the time used is clearly more than the allowance grants for this share of the shard."""
         if allowance is None:
             return False
         allowed = allowance * min(progress + _MOST_LAG, 1)

@@ -13,6 +13,8 @@ from shardfit.storage.fs.sources import Source
 
 @dataclass(frozen=True)
 class PredictJob:
+    """One input file to predict for, and the name of its `output` in the batch's folder."""
+
     model: ModelAddress
     request: Request
     source: Source
@@ -25,7 +27,11 @@ class PredictJob:
 
 
 def predict_file(job: PredictJob, device: torch.device) -> Receipt:
-    """Predict for one file on the CPU, as `shardfit predict` does, so that both give the same figures."""
+    """Write the predictions for one file, and a receipt that tells a later run that the file is done.
+
+    It runs on the CPU, as `shardfit predict` does, so that both give the same figures. An empty receipt is filed first,
+    so that an output which a crash left behind does not count as done.
+    """
     notices: list[str] = []
     folder = job.folder
     has_rows = True

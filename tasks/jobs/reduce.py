@@ -19,7 +19,11 @@ from shardfit.tasks.jobs.weights import hold_partition, weight_partition
 
 @dataclass(frozen=True)
 class ReduceJob:
-    """The update of one partition. With async, other updates may have come since the shard's weights, `stale`."""
+    """The update of one partition of the weights from the replicas' gradients.
+
+    With async, `stale` has the older weights that the shard started from. With topk, `change` leads from the weights of
+    the round before to `weights`, which spares reading them.
+    """
 
     spec: RunSpec
     round: Round
@@ -37,6 +41,8 @@ class ReduceJob:
 
 @dataclass(frozen=True)
 class ReduceResult:
+    """A partition's next weights and outer optimizer state, and with topk the values that changed."""
+
     weights: Block
     outer_state: Block | None
     change: Change | None
@@ -44,6 +50,8 @@ class ReduceResult:
 
 @dataclass(frozen=True)
 class StatesJob:
+    """The replicas' optimizer states after a round, which are to be averaged."""
+
     spec: RunSpec
     round: Round
     # Each replica's optimizer state, and its weight in the mean.
@@ -56,7 +64,7 @@ class StatesJob:
 def reduce_jobs(
     spec: RunSpec, round_: Round, checkpoint: RunCheckpoint, shards: Sequence[ShardResult], outer_step: OuterStep
 ) -> list[ReduceJob]:
-    """Plan a job for each partition."""
+    """Plan a job for each partition of the weights, which folds the shards' gradients into it."""
     jobs = []
     for partition, (weights, state) in enumerate(zip(checkpoint.weights, checkpoint.outer_states, strict=True)):
         gradients = tuple(shard.gradients[partition] for shard in shards)
@@ -84,6 +92,7 @@ def reduce_partition(job: ReduceJob, device: torch.device) -> ReduceResult:
     require_finite(weights, before, spec.config, str(job.round))
 
     def write(role: str, tensors: Mapping[str, Tensor]) -> Block | None:
+        """Store this partition's tensors of one role as a block, unless there are none."""
         return write_block(spec.blocks, block_label(number, role, partition), tensors) if tensors else None
 
     with meanwhile(lambda: (write("outer", state), write("change", change))) as others:
@@ -96,6 +105,7 @@ def reduce_partition(job: ReduceJob, device: torch.device) -> ReduceResult:
 
 
 def average_states(job: StatesJob, device: torch.device) -> Block:
+    """Store the mean of the replicas' optimizer states, weighted by their examples."""
     state = mean_state((job.spec.read_state(block), examples) for block, examples in job.states)
     return write_block(job.spec.blocks, block_label(job.round.number, "optimizer"), state)
 

@@ -49,6 +49,7 @@ class StateKeeper:
         return state
 
     def write(self, state: ReplicaState) -> StateAddress:
+        """Store the replica's state as blocks of this round, and return their address."""
         blocks = self.spec.blocks
         optimizer = write_block(blocks, block_label(self.round, "optimizer", self.replica), state.optimizer)
         if not state.private:
@@ -57,16 +58,21 @@ class StateKeeper:
         return StateAddress(optimizer=optimizer, private=private)
 
     def write_for(self, address: StateAddress, state: ReplicaState) -> StateAddress:
-        """Write the state that the round starts from. The receipt spares a retry the replay."""
+        """Store a state that so far only a replay of `address` could give, and return its new address.
+
+        A receipt leads from the old address to the new one, so that a retry need not train those shards again.
+        """
         written = self.write(state)
         write_receipt(self.spec.blocks, self._receipt_name(address), StateReceipt(state=written))
         return written
 
     @property
     def _name(self) -> str:
+        """The name under which the worker keeps this replica's state in memory."""
         return f"replica {self.replica}"
 
     def _receipt_name(self, address: StateAddress) -> str:
+        """Name the file that records where the state at `address` was stored in this round."""
         return f"{block_label(self.round, 'state-receipt', self.replica)}-{address.key(self.replica)}.json"
 
     def _replay(self, past: PastRound, state: ReplicaState, device: torch.device) -> ReplicaState:

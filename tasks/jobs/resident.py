@@ -48,9 +48,10 @@ def take(run: Store, name: str, key: str) -> Tensors | None:
 
 
 def keep(run: Store, name: str, key: str, round_number: int, tensors: Tensors) -> bool:
-    """Replace what was kept under that name, whose first word is its kind. Return whether there was room.
+    """Keep tensors in this worker's memory, in place of any under that name. Return whether there was room.
 
-    Only other runs make way, since this run counts on what it has been told is kept.
+    `key` identifies their content for `find` and `take`. The name's first word is their kind, and each kind may take
+    `MOST_BYTES`. Only other runs make way, since this run counts on what it has been told is kept.
     """
     new = _KeptTensors(key, round_number, tensors)
     with _lock:
@@ -65,14 +66,17 @@ def keep(run: Store, name: str, key: str, round_number: int, tensors: Tensors) -
 
 
 def _kind_of(name: str) -> str:
+    """Return the first word of a name, such as "replica" of "replica 3". Each such kind has its own memory limit."""
     return name.split()[0]
 
 
 def _bytes_of_kind(run: Store, kind: str) -> int:
+    """Count the bytes that a run keeps under the names whose first word is `kind`."""
     return sum(entry.size for (owner, name), entry in _kept.items() if owner == run and _kind_of(name) == kind)
 
 
 def _drop_stale(run: Store, round_number: int) -> None:
+    """Drop a run's tensors that were kept several rounds ago, since their replica has moved to another worker."""
     for (owner, name), entry in list(_kept.items()):
         if owner == run and abs(round_number - entry.round) > _STALE_ROUNDS:
             del _kept[owner, name]
@@ -86,7 +90,7 @@ def _drop_other_runs(run: Store, needed_bytes: int) -> None:
 
 
 def at_release(run: Store, close: Callable[[], None]) -> None:
-    """Have `release` call this too, in place of what it was last given for that run."""
+    """Register a function to call when this worker releases the run. It replaces any earlier one for that run."""
     _closers[run] = close
 
 

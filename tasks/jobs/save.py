@@ -11,6 +11,8 @@ from shardfit.storage.runs.run_log import RunCheckpoint
 
 @dataclass(frozen=True)
 class SaveJob:
+    """A run's checkpoint at the end of an epoch, and the folder in which to save it as a model."""
+
     spec: RunSpec
     run: str
     epoch: int

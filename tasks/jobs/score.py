@@ -36,7 +36,10 @@ class ScoreResult:
 
 
 def score_models(job: ScoreJob, device: torch.device) -> ScoreResult:
-    """Score on the CPU, as `shardfit evaluate` does, so that both give the same figures."""
+    """Score each model on each task's files, and note why any files were refused.
+
+    It runs on the CPU, as `shardfit evaluate` does, so that both give the same figures.
+    """
     scores = ScoreResult({}, {})
     for name, address in job.models.items():
         # Later rows often have new categories, which is part of what is measured.

@@ -49,7 +49,10 @@ class ShardJob:
 
     @property
     def receipt_name(self) -> str:
-        """A name for the job's inputs. Within a run, the same shard and starting blocks give the same result."""
+        """The name of the file that records this job as done.
+
+        It holds a hash of the job's inputs, since within a run the same shard and starting blocks give the same result.
+        """
         blocks = [block.sha256 if block else None for block in (*self.checkpoint.weights, self.checkpoint.module_state)]
         inputs = digest([self.round.epoch, self.round.span, self.shard.number, blocks, self.state.model_dump()])
         return f"{block_label(self.round.number, 'receipt', self.replica)}-{inputs}.json"
@@ -57,6 +60,8 @@ class ShardJob:
 
 @dataclass(frozen=True)
 class ShardResult:
+    """What a shard left in the store: a gradient block for each partition, and the replica's next state."""
+
     replica: int
     gradients: tuple[Block, ...]
     state: StateAddress
@@ -65,6 +70,7 @@ class ShardResult:
 
 
 def shard_job(spec: RunSpec, round_: Round, shard: Shard, replica: int, checkpoint: RunCheckpoint) -> ShardJob:
+    """Make the job for one replica's shard. The other replicas' states are left out, which keeps the job small."""
     shared = checkpoint.model_copy(update={"replica_states": (), "private_states": (), "replays": ()})
     return ShardJob(spec, round_, shard, replica, shared, checkpoint.state_of(replica))
 
@@ -97,20 +103,26 @@ def train_shard(job: ShardJob, device: torch.device) -> ShardResult | None:
 
 
 def _train(job: ShardJob, device: torch.device) -> ShardResult | None:
-    """Train the shard, store its gradient, and keep or store the replica's next state."""
+    """Train the shard and store its gradient. Return None if it ran late and gave up.
+
+    The replica's next state stays in this worker's memory. It is stored too if the job asks for that, if there is no
+    room, or if this worker did not have the state before it.
+    """
     spec = job.spec
     number = job.round.number
     keeper = StateKeeper(job.spec, job.round.number, job.replica)
-    first = keeper.on_this_worker(job.state)
+    first_state = keeper.on_this_worker(job.state)
     saving = job.saving
-    if first is None:
-        first = keeper.recover(job.state, device)
+    if first_state is None:
+        first_state = keeper.recover(job.state, device)
         # A replica that has moved may move again, and should not be replayed each time.
         saving = Saving.LAST
     with meanwhile(lambda: global_weights(spec, job.checkpoint)) as weights:
         network = spec.network_on(device, job.checkpoint.module_state)
-    with meanwhile(lambda: keeper.write_for(job.state, first) if saving is Saving.FIRST else job.state) as stored:
-        trained = step_through(spec, job.round, job.shard, network, weights.result(), first, device, job.allowance)
+    with meanwhile(lambda: keeper.write_for(job.state, first_state) if saving is Saving.FIRST else job.state) as stored:
+        trained = step_through(
+            spec, job.round, job.shard, network, weights.result(), first_state, device, job.allowance
+        )
         if trained is None:
             return None
         gradients = spec.parameter(()).put_gradients(trained.gradient, job.replica, number)
@@ -123,7 +135,7 @@ def _train(job: ShardJob, device: torch.device) -> ShardResult | None:
 
 
 def _past_round(job: ShardJob, gradients: tuple[Block, ...]) -> PastRound:
-    """Note what it takes to train this shard again."""
+    """Record what it takes to train this shard again, so that the replica's state can be rebuilt if it is lost."""
     return PastRound(
         round=job.round.number,
         epoch=job.round.epoch,

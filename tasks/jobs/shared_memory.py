@@ -49,6 +49,7 @@ class _Outbox:
         return places
 
     def _grow(self, size: int) -> None:
+        """Enlarge the shared file to `size` bytes, and map it into memory again."""
         # Memory that is lacking is an error here, and would be a bus error at the first write.
         os.posix_fallocate(self._descriptor, 0, size)
         self._views = {torch.uint8: torch.frombuffer(mmap.mmap(self._descriptor, size), dtype=torch.uint8)}
@@ -56,11 +57,12 @@ class _Outbox:
 
 
 def _room_for(tensor: Tensor) -> int:
+    """Count the bytes that a tensor takes in shared memory, rounded up so that the next one is aligned."""
     return tensor.nbytes + -tensor.nbytes % _ALIGNMENT
 
 
 def _in_turns(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
-    """Group contiguous tensors into turns that fit an outbox, and cut those that are too long for one."""
+    """Group contiguous tensors into turns that each fit the shared memory at once. Cut those that are too long."""
     turns: list[list[Tensor]] = [[]]
     filled = 0
     for tensor in filter(Tensor.numel, tensors):
@@ -82,6 +84,7 @@ class _Channel:
     """
 
     def __init__(self, written: Sequence[_Outbox], read: Sequence[_Outbox], pipe_out: int, pipe_in: int) -> None:
+        """Take the outboxes that this worker writes and reads, and the pipes that signal when one is filled."""
         self._written = written
         self._read = read
         self._pipe_out = pipe_out
@@ -91,19 +94,20 @@ class _Channel:
         self._outbox = 0
 
     def send(self, tensors: Sequence[Tensor]) -> None:
-        """Begin a turn: write these tensors, and tell the peer."""
+        """Copy the tensors into shared memory, and signal the peer through the pipe that they are there."""
         for tensor, place in zip(tensors, self._written[self._outbox].places_of(tensors), strict=True):
             place.copy_(tensor)
         os.write(self._pipe_out, b".")
 
     def receive(self, tensors: Sequence[Tensor]) -> None:
-        """End a turn: wait for the peer, and fill these tensors."""
+        """Wait for the peer's signal, fill the tensors from shared memory, and switch to the other pair of outboxes."""
         self._wait()
         for tensor, place in zip(tensors, self._read[self._outbox].places_of(tensors), strict=True):
             tensor.copy_(place)
         self._outbox = 1 - self._outbox
 
     def _wait(self) -> None:
+        """Wait for the peer's signal, first spinning and then sleeping. Raise LinkError if it is lost or too slow."""
         began = time.monotonic()
         # Workers that sleep at each step wake slowly, and the scheduler tends to put them on one core.
         while not self._poller.poll(0 if time.monotonic() - began < _SPIN_SECONDS else _SLEEP_MILLISECONDS):
@@ -124,6 +128,7 @@ class SharedMemoryLink(Link):
         self._channels = channels
 
     def start(self, outgoing: Messages, incoming: Messages) -> Callable[[], None]:
+        """Exchange the tensors with every peer, in turns that each fit the shared memory. It is done on return."""
         turns = {}
         for peer in self.peers:
             sent = _in_turns(tensor.contiguous() for tensor in outgoing[peer])
@@ -140,14 +145,20 @@ class SharedMemoryLink(Link):
 
 @contextmanager
 def through_shared_memory(link: Link) -> Iterator[SharedMemoryLink | None]:
-    """Yield a link through shared memory, or None unless every worker can open the files of every other."""
+    """Yield a link through shared memory, or None unless every worker can open the files of every other.
+
+    Each worker makes two files in memory and a pipe for each peer. Over the existing `link` it sends their descriptors
+    and its process id, by which the peer opens them under /proc.
+    """
     with ExitStack() as files:
 
         def closed_later(descriptor: int) -> int:
+            """Return a file descriptor, which will be closed when the link is."""
             files.callback(os.close, descriptor)
             return descriptor
 
         def new_file() -> int:
+            """Create a file in memory, and return its descriptor, or -1 on a system that has no such files."""
             return closed_later(os.memfd_create(f"shardfit-{token}")) if hasattr(os, "memfd_create") else -1
 
         token = secrets.randbits(63)
@@ -159,9 +170,9 @@ def through_shared_memory(link: Link) -> Iterator[SharedMemoryLink | None]:
         try:
             channels = {}
             for peer in link.peers:
-                pid, theirs, reader, *pair = arrived[peer]
+                pid, peer_token, reader, *pair = arrived[peer]
                 written = [_Outbox(each) for each in pairs[peer]]
-                read = [_Outbox(closed_later(_open_outbox(pid, theirs, each))) for each in pair]
+                read = [_Outbox(closed_later(_open_outbox(pid, peer_token, each))) for each in pair]
                 _, pipe_out = pipes[peer]
                 pipe_in = closed_later(os.open(f"/proc/{pid}/fd/{reader}", os.O_RDONLY | os.O_NONBLOCK))
                 channels[peer] = _Channel(written, read, pipe_out, pipe_in)

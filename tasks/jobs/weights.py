@@ -34,7 +34,7 @@ def global_weights(spec: RunSpec, checkpoint: RunCheckpoint) -> Tensor:
 
 
 def borrowed_weights(spec: RunSpec, partitions: Sequence[Block]) -> Tensor:
-    """Return flat weights that are only to be copied from, as `borrowed_block` does."""
+    """Read the flat weights from their partitions. They may be a view of a file, so copy them at once."""
     if len(partitions) > 1:
         return spec.read_weights(partitions)
     return borrowed_block(spec, partitions[0])["weights"]
@@ -54,8 +54,11 @@ def borrowed_block(spec: RunSpec, block: Block) -> dict[str, Tensor]:
 
 
 def weight_partition(spec: RunSpec, partition: int, block: Block, change: Change | None) -> Tensor:
-    """Return a partition of the weights. It is shared with later calls, and must not be changed."""
-    weights = _held(spec, partition, block)
+    """Return a partition of the weights: from this worker's cache, by applying a topk `change`, or from the store.
+
+    It is shared with later calls, and must not be changed.
+    """
+    weights = _cached_partition(spec, partition, block)
     if weights is None and change:
         weights = _from_change(spec, partition, block, change)
     if weights is None:
@@ -65,8 +68,11 @@ def weight_partition(spec: RunSpec, partition: int, block: Block, change: Change
 
 
 def _from_change(spec: RunSpec, partition: int, block: Block, change: Change) -> Tensor | None:
-    """Apply a topk change to the partition of the round before. Return None unless that gives the block."""
-    before = _held(spec, partition, change.base)
+    """Rebuild a partition from the cached one of the round before and the few values that topk changed.
+
+    Return None if that one is not cached, or the result lacks the hash of `block`.
+    """
+    before = _cached_partition(spec, partition, change.base)
     if before is None:
         return None
     # The whole partition is in the store too.
@@ -78,14 +84,19 @@ def _from_change(spec: RunSpec, partition: int, block: Block, change: Change) ->
 
 
 def hold_partition(spec: RunSpec, partition: int, block: Block, weights: Tensor) -> None:
-    resident.keep(spec.blocks, _name(spec, partition, block), block.sha256, round_of(block), {"weights": weights})
+    """Cache a partition of the weights on this worker, so that later jobs need not read its block."""
+    resident.keep(spec.blocks, _cache_name(spec, partition, block), block.sha256, round_of(block), {"weights": weights})
 
 
-def _held(spec: RunSpec, partition: int, block: Block) -> Tensor | None:
-    kept = resident.find(spec.blocks, _name(spec, partition, block), block.sha256)
+def _cached_partition(spec: RunSpec, partition: int, block: Block) -> Tensor | None:
+    """Return the weights of this block, if this worker has cached them."""
+    kept = resident.find(spec.blocks, _cache_name(spec, partition, block), block.sha256)
     return kept["weights"] if kept else None
 
 
-def _name(spec: RunSpec, partition: int, block: Block) -> str:
-    """Name a kept partition. topk keeps two rounds, since the dev rows may be scored after the next reduce."""
+def _cache_name(spec: RunSpec, partition: int, block: Block) -> str:
+    """Name a partition's place in the worker's cache.
+
+    With topk, odd and even rounds each have a place, since the dev rows may be scored after the next reduce.
+    """
     return f"weights {partition} {round_of(block) % 2 if spec.config.parallel.is_sparse else 0}"
