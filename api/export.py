@@ -29,8 +29,8 @@ from shardfit.learning.onnx.modules import PredictGraph
 from shardfit.learning.onnx.text_tables import graph_of
 from shardfit.model import load
 from shardfit.serving.module_model import ModuleModel
+from shardfit.serving.output_files import output_file, require_suffix
 from shardfit.serving.trained_model import Model, choose_task
-from shardfit.serving.writers import output_file, require_suffix
 
 _TOLERANCE = 1e-4
 _OPSET = 18

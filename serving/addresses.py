@@ -11,7 +11,7 @@ from shardfit.storage.models.model_folder import StoredModel, read_description
 
 
 def trusted_address(folder: Store, config: Config) -> ModelAddress:
-    """Address a model, with the right to import the code that this config names."""
+    """Return the address that loads a model folder, with the right to import the code that this config names."""
     stored = read_description(folder)
     address = _address_class(stored)
     code = address.code_named_in(config, stored)
@@ -19,10 +19,11 @@ def trusted_address(folder: Store, config: Config) -> ModelAddress:
 
 
 def address_with_code(folder: Store, code: str | Factory | None) -> ModelAddress:
-    """Address a model, with the factory or module that its user has named."""
+    """Return the address that loads a model folder, with the factory or module that its user has named."""
     return _address_class(read_description(folder))(folder, code, str(Path.cwd()))
 
 
 def _address_class(stored: StoredModel) -> type[ModelAddress]:
+    """Import the class that loads this kind of model."""
     found: type[ModelAddress] = resolve_name(stored.kind.model.address)
     return found

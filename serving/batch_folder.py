@@ -85,7 +85,10 @@ class BatchFolder:
         return named
 
     def receipt_of(self, output: str) -> Receipt | None:
-        """Read an output's receipt, if it has one. A file of that name without a receipt is refused."""
+        """Read the record that shardfit wrote this output, if there is one.
+
+        A file of that name without such a receipt is refused, since it is someone else's and must not be replaced.
+        """
         if self._receipts.exists(_receipt_name(output)):
             return read_record(self._receipts, _receipt_name(output), TypeAdapter(Receipt))
         if self.store.exists(output):
@@ -109,7 +112,7 @@ class BatchFolder:
         return find_sources([(self.store / output).url], "into")[0].stamp
 
     def file(self, receipt: Receipt) -> None:
-        """Store a receipt."""
+        """Store the receipt of an output, which records that shardfit wrote it and from what."""
         self._receipts.write(_receipt_name(receipt.output), pack_record(receipt))
 
     def leftovers(self, outputs: Sequence[str]) -> list[str]:
@@ -124,7 +127,7 @@ class BatchFolder:
             self.store.delete([_MANIFEST])
 
     def close(self, result: PredictResult) -> None:
-        """Write the manifest."""
+        """Write the manifest, _predictions.json, which marks the folder's outputs as complete."""
         self.store.write(_MANIFEST, pack_record(result))
 
 
@@ -140,4 +143,5 @@ def _output_name(name: str, extension: str | None, fallback: str) -> str:
 
 
 def _receipt_name(output: str) -> str:
+    """Name the file of an output's receipt by a hash, since the output's own name may have folders in it."""
     return f"{hashlib.sha256(output.encode()).hexdigest()[:32]}.json"

@@ -48,9 +48,10 @@ def source_columns(features: Features) -> dict[str, list[str]]:
 
 
 def permutation_importance(network: Network, task: str, rows: pa.Table, metric: str, repeats: int) -> Explanation:
-    """Measure each column's importance on converted rows whose numbers are named.
+    """Measure how much worse the metric gets when each column is shuffled, `repeats` times.
 
-    All columns get the same shuffles, so that they compare fairly.
+    `rows` are converted, with a named column for each number. All columns get the same shuffles, so that they compare
+    fairly.
     """
     scorer = _ShuffleScorer(network, task, rows, metric)
     score = scorer.score(rows)
@@ -87,6 +88,10 @@ class _ShuffleScorer:
         self._texts = self._of_texts(rows)
 
     def score(self, rows: pa.Table, changed: str | None = None) -> float:
+        """Compute the metric on rows in which only the column `changed` differs from the original ones.
+
+        If that is a text, the outputs of the other columns are reused, and otherwise those of the texts.
+        """
         if changed in text_names(self.features):
             outputs = self._others + self._of_texts(rows)
         else:

@@ -19,6 +19,7 @@ class _CsvReader:
         self.signatures: set[frozenset[str]] = set()
 
     def __call__(self, csv_input: Any, schema: Any = None) -> pd.DataFrame:
+        """Read a CSV request with every cell as text if it is for a shardfit model, and else leave it to MLflow."""
         if not self._is_ours(schema):
             return self._usual(csv_input, schema)
         try:

@@ -55,6 +55,7 @@ class ModuleAddress(ModelAddress):
 
     @staticmethod
     def code_named_in(config: Config, stored: StoredModel) -> str | None:
+        """Return the name of the module's class that the config gives for its one task."""
         return next(iter(config.tasks.values())).module
 
     def open(self, warn: Warn = logger.warning) -> "ModuleModel":
@@ -83,11 +84,12 @@ class ModuleAddress(ModelAddress):
         return model
 
     def is_built_like(self, module: nn.Module) -> bool:
-        """Whether the model has nothing prepared, and was built with the attributes that this module has."""
+        """Whether the stored model was built with this module's attributes, and with no result of `prepare`."""
         built = read_built(self.folder, read_description(self.folder))
         return built.prepared is None and not built.differences(module)
 
     def fingerprint(self) -> str:
+        """Hash all that predictions depend on: the stored model, its code and files as they are now, and the limits."""
         stored = read_description(self.folder)
         described = stored.model_dump(mode="json", exclude={"run"})
         code = hash_sources(self.source(stored).source_files())
@@ -104,7 +106,7 @@ class ModuleAddress(ModelAddress):
         return ModuleClass(self.factory, self.import_path, origin.options, origin.seed)
 
     def depends(self, stored: StoredModel) -> dict[str, str]:
-        """Hash the files that the model depends on, as far as they can be found from here."""
+        """Hash the files in the task's `depends` setting, as far as they can be found from here."""
         found = {}
         for name in origin_of(stored).depends:
             # A stored name is never fetched, and a module that needs a missing file says so itself.
@@ -127,7 +129,7 @@ class ModuleAddress(ModelAddress):
         return edits
 
     def _further_files(self, origin: StoredClass) -> list[str]:
-        """List the files that have come under depends since the model was trained."""
+        """List the files that match the task's `depends` patterns now, but were not there when it was trained."""
         root = self.import_path or "."
         patterns = [*origin.patterns, *(f"{pattern}/**" for pattern in origin.patterns)]
         names = {name for each in patterns for name in glob.iglob(each, root_dir=root, recursive=True)}  # noqa: PTH207
@@ -200,6 +202,7 @@ class ModuleModel(Model):
     def predict_files(
         self, data: Data, task: str | None = None, read: Sequence[str] = (), *, reasons: int = 0
     ) -> Iterator[pa.Table]:
+        """Stream the predictions for the items of some files, a batch at a time, each with its file and number."""
         self.check_reasons(reasons, task)
         rows = self._items(self._sources(data, task, read))
         has_rows = False
@@ -217,6 +220,7 @@ class ModuleModel(Model):
             raise NoRowsError("The module's dataset finds no item in the input. Give other files.")
 
     def require_sound_input(self, data: Data, task: str | None = None, read: Sequence[str] = ()) -> None:
+        """Read all items without predicting, and refuse them if a data check fails or the module has been edited."""
         with own_generators():
             for _ in self._items(self._sources(data, task, read), warns=False):
                 pass
@@ -230,6 +234,7 @@ class ModuleModel(Model):
         *,
         by: str | Sequence[str] | None = None,
     ) -> dict[str, Any]:
+        """Return the module's metrics on labelled files or a frame. `by` adds `segments`, for each value of a key."""
         with self.labelled_items(data, task, read) as items:
             with _naming_unknown_labels():
                 tally = items.shuffled().score(self.learner, self.origin.batch_size)
@@ -253,15 +258,18 @@ class ModuleModel(Model):
             yield Items(dataset, paths)
 
     def explain(self, *arguments: Any, **options: Any) -> NoReturn:
+        """Refuse, since a module has no columns that shardfit could shuffle."""
         raise InputError("explain shuffles the columns of a table, but the task's type is torch.")
 
     def tag_files(self, *arguments: Any, **options: Any) -> NoReturn:
+        """Refuse, since only a built-in tagger labels the tokens of sentences."""
         raise InputError("tag_files labels the tokens of sentences, but the task's type is torch. Use predict_files.")
 
     def labels_tokens(self, task: str | None = None) -> bool:
         return False
 
     def check_columns(self, source: Source, task: str | None = None, read: Sequence[str] = ()) -> None:
+        """Check only the task and the reading settings, since the module alone knows what its files must hold."""
         self._sources(source, task, read)
 
     def _predicted_rows(self, rows: Sequence[Any], numbers: range) -> Columns:
@@ -291,7 +299,7 @@ class ModuleModel(Model):
         return find_sources([anchored(each, Path()) for each in locations], "input", any_file=True)
 
     def _items(self, sources: Sequence[Source], *, warns: bool = True) -> Iterator[tuple[str, int, Any]]:
-        """Yield each item after its file and its number there, and at the end run the data checks on a sample.
+        """Yield (file, number in the file, item) for each item, and at the end run the data checks on a sample.
 
         The dataset gets one file at a time, which is how each item's file is known.
         """
@@ -337,7 +345,10 @@ def rows_of(frame: pd.DataFrame) -> list[dict[Any, Any]]:
 
 @contextmanager
 def _naming_unknown_labels() -> Iterator[None]:
-    """Give the likely cause where a module that has trained fails to look something up, which is not its code."""
+    """Reword a failed look-up in the user's module, to say that the input may have a label that it does not know.
+
+    The usual advice is to fix the code, but this code has already trained.
+    """
     try:
         yield
     except InputError as error:
@@ -361,7 +372,8 @@ def _refuse_unknown_ids(table: Any, arguments: tuple[Any, ...]) -> None:
 
     On CUDA, an id that is out of range would ruin the process, and with it every later prediction.
     """
-    for ids in arguments[:1]:
-        on_host = ids.cpu()
-        if ((on_host < 0) | (on_host >= len(table.weight))).any():
-            raise IndexError("index out of range")
+    if not arguments:
+        return
+    ids = arguments[0].cpu()
+    if ((ids < 0) | (ids >= len(table.weight))).any():
+        raise IndexError("index out of range")

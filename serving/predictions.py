@@ -11,8 +11,9 @@ import pyarrow as pa
 from shardfit.core.errors import InputError
 from shardfit.core.locations import anchored, redacted
 from shardfit.data.formats.readers import format_of
+from shardfit.serving.output_files import output_file, refuse_to_overwrite
 from shardfit.serving.trained_model import Model
-from shardfit.serving.writers import TableWriter, output_file, refuse_to_overwrite
+from shardfit.serving.writers import TableWriter
 from shardfit.storage.fs.sources import Source
 
 

@@ -27,7 +27,10 @@ _MADE_UP_ROWS = 4
 
 
 def with_answers(origin: StoredClass, learner: ModuleLearner, root: str | None) -> StoredClass:
-    """Add what the module predicts on the CPU for its samples, whose names start at `root`, and for a made-up batch."""
+    """Return the stored record of a module with its predictions added, which loading must later reproduce.
+
+    They are made on the CPU, for a made-up batch and for its sample files, whose names start at `root`.
+    """
     if not (learner.method("predict") and origin.traits.runs_on_cpu):
         return origin.model_copy(update={"samples": ()})
     answers = {each.name: _steady(partial(_sample_answers, origin, learner, root, each)) for each in origin.samples}
@@ -36,7 +39,7 @@ def with_answers(origin: StoredClass, learner: ModuleLearner, root: str | None) 
 
 
 def check_answers(origin: StoredClass, learner: ModuleLearner, root: str | None) -> bool:
-    """Raise `InputError` if the module predicts otherwise now. Return whether any sample could be read."""
+    """Raise `InputError` unless a module still predicts what it did when saved. Return whether a sample was read."""
     has_read_a_sample = False
     with own_generators(), full_float32():
         for sample in origin.samples:
@@ -53,7 +56,10 @@ def check_answers(origin: StoredClass, learner: ModuleLearner, root: str | None)
 
 
 def try_on_its_device(origin: StoredClass, learner: ModuleLearner) -> None:
-    """Predict for the made-up batch, if the module took that on the CPU."""
+    """Predict for a made-up batch where the module now lies, so that a device that fails shows before serving.
+
+    A module that did not take that batch on the CPU is not tried.
+    """
     if origin.made_up_answers:
         with own_generators():
             _made_up_answers(origin, learner, 0)
@@ -62,7 +68,7 @@ def try_on_its_device(origin: StoredClass, learner: ModuleLearner) -> None:
 def _sample_answers(
     origin: StoredClass, learner: ModuleLearner, root: str | None, sample: Sample, seed: int
 ) -> Answers | None:
-    """Predict for a few items of a sample, or return None if it is no longer there."""
+    """Predict for a few items of a file that was sampled in training, or return None if it is no longer there."""
     with sample.laid_out(Path(root or "", sample.name)) as path:
         if path is None:
             return None
@@ -78,7 +84,10 @@ def _made_up_answers(origin: StoredClass, learner: ModuleLearner, seed: int) -> 
 
 
 def _steady(answer: Callable[[int], Answers | None]) -> Answers:
-    """Keep the columns that are not drawn at random. A module need not take a made-up batch, or half a file."""
+    """Call `answer` with two seeds, and keep the output columns that are the same, and so are not random.
+
+    If it fails there are none, since a module need not take a made-up batch, or half a file.
+    """
     with suppress(InputError):
         first = answer(0) or {}
         second = answer(1) or {}
@@ -87,5 +96,6 @@ def _steady(answer: Callable[[int], Answers | None]) -> Answers:
 
 
 def _require_same(then: Answers, now: Answers, subject: str) -> None:
+    """Raise an `InputError` that names the output columns in which today's predictions differ from the saved ones."""
     if columns := differing_columns(then, now):
         raise InputError(f"It no longer predicts the {listed(columns, 3)} that it did for {subject}.")

@@ -51,6 +51,7 @@ class Reader:
 
     @classmethod
     def of(cls, schema: TaskSchema, overrides: Sequence[str]) -> "Reader":
+        """Build the reader of a task, with `overrides` such as `delimiter=;` applied to its stored reading settings."""
         is_sentences = schema.settings.kind.inputs.is_sentence
         read = override_reading(schema.settings.read, overrides, is_sentences=is_sentences)
         layout = layout_of(schema, schema.settings.model_copy(update={"read": read}))
@@ -134,11 +135,12 @@ class RowScorer:
         return inputs
 
     def predict(self, rows: Rows) -> pa.Table:
-        """Give the outputs of each row, which are empty for a row of sums."""
+        """Predict a block of rows. A row of sums, such as a spreadsheet's total, is skipped and gets nulls."""
         outputs = pa.table(self._outputs(self.convert(rows)))
         if not rows.sums:
             return outputs
-        return outputs.take(pa.array(np.cumsum(rows.is_data) - 1, mask=~rows.is_data))
+        places = np.cumsum(rows.is_data) - 1
+        return outputs.take(pa.array(places, mask=~rows.is_data))
 
     def predict_dicts(self, dicts: Sequence[Dict]) -> list[dict[str, Any]]:
         """Give the outputs for each dict."""
@@ -175,7 +177,7 @@ class RowScorer:
         self._require_targets(str(tables[0]))
 
     def sample(self, tables: Sequence[Table]) -> RowSample:
-        """Draw the converted rows on which importance is measured."""
+        """Draw a random sample of the labelled rows, converted, on which the importance of columns is measured."""
         sample = RowSample(_MOST_EXPLAINED_ROWS)
         for table in self.warnings.labelled(self.cut(self.warnings.rows(tables)), self.layout):
             sample.add(table)
@@ -193,6 +195,7 @@ class RowScorer:
         return outputs
 
     def _require_targets(self, origin: str) -> None:
+        """Refuse input, once it is read, in which no row has a label that the model knows, or no row has weight."""
         self.warnings.require_a_known_label(self._schema, origin)
         self.warnings.require_weight(self._schema, origin)
 

@@ -81,7 +81,7 @@ def write_to_table(
 
 
 def _inputs(model: Model, data: Sequence[str] | Query, task: str) -> Iterator[tuple[str, str | Source]]:
-    """Yield each file or query, after the name that its rows go by."""
+    """Yield (name, file) for each input. A query is saved to a temporary file, and the name marks its rows."""
     inputs: Sequence[str | Query] = [data] if isinstance(data, Query) else data
     for given in inputs:
         source = query_for(given)
@@ -135,6 +135,7 @@ def _apart_in_any_case(names: Sequence[str], warn: Warn) -> list[str]:
 
 
 def _without_dictionary(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Decode a dictionary-encoded column to its plain values, and leave any other as it is."""
     return column.cast(column.type.value_type) if pa.types.is_dictionary(column.type) else column
 
 

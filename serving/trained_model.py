@@ -296,6 +296,7 @@ class Model:
         scorer.require(scorer.open(source, labelled=False), scorer.inputs)
 
     def _predict_dicts(self, dicts: Sequence[Dict], task: str | None, reasons: int) -> list[dict[str, Any]]:
+        """Predict for rows that are dicts, and give any warnings about them."""
         scorer = self._checking_scorer(task, reasons=reasons)
         predictions = scorer.predict_dicts(dicts)
         # On a few rows, the checks of whole columns would cost several times the prediction, and show little.
@@ -303,7 +304,7 @@ class Model:
         return predictions
 
     def scorer(self, task: str | None, read: Sequence[str] = ()) -> RowScorer:
-        """Begin one pass over some rows."""
+        """Make the object that reads and scores one input for a task. Its reader is kept for later calls."""
         task = choose_task(self.tasks, task)
         key = (task, *read)
         if key not in self._readers:
@@ -311,7 +312,7 @@ class Model:
         return RowScorer(self._readers[key], self.network, task)
 
     def _checking_scorer(self, task: str | None, read: Sequence[str] = (), reasons: int = 0) -> RowScorer:
-        """Begin one pass of predictions, with the data checks and any reasons."""
+        """Make a scorer for predictions that also runs the data checks on its rows, and adds any `reasons`."""
         task = choose_task(self.tasks, task)
         self.check_reasons(reasons, task)
         scorer = self.scorer(task, read)
@@ -325,7 +326,7 @@ class Model:
         return scorer
 
     def _give_warnings(self, scorer: RowScorer, *, checks_columns: bool = True) -> None:
-        """Warn of what a finished pass has found, and keep its `faults`."""
+        """Warn of what the scorer has found in the rows that it read, and keep the failed data checks in `faults`."""
         self.faults = []
         if scorer.checks and checks_columns:
             self.faults = scorer.checks.faults()

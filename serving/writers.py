@@ -1,29 +1,21 @@
-"""Writing tables of predictions. A file appears whole or not at all."""
+"""Writing tables of predictions as CSV, TSV, JSON lines or Parquet."""
 
 import csv
 import json
-import os
-import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Callable, Iterable, Sequence
 from types import SimpleNamespace
 from typing import IO
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from fsspec.implementations.local import LocalFileSystem
 
 from shardfit.configs.reading import TableFormat
 from shardfit.core.errors import InputError
 from shardfit.core.locations import redacted
 from shardfit.data.formats.readers import WORKBOOKS, format_of
 from shardfit.data.rows.spill import TableSpill
-from shardfit.storage.fs.filesystems import open_filesystem, with_retries
-from shardfit.storage.fs.permissions import copying_permissions, resolve_own_links
-from shardfit.storage.fs.sources import compression_of, find_sources
-from shardfit.storage.fs.store import whole_file
+from shardfit.serving.output_files import output_file
 
 _FORMULA = r"(?s)^[\s\pZ\pC]*(=|[+@-].)"
 _SIGNED_NUMBER = r"^\s*[+-][\d.,]+([eE][+-]?\d+)?\s*$"
@@ -51,6 +43,7 @@ class TableWriter:
             self.to_stream(tables, file, format_)
 
     def to_stream(self, tables: Iterable[pa.Table], file: IO[bytes], format_: TableFormat = "csv") -> None:
+        """Write the tables to an open binary file, in the given format."""
         writers: dict[TableFormat, Callable[[], None]] = {
             "csv": lambda: self._delimited(tables, file, ","),
             "tsv": lambda: self._delimited(tables, file, "\t"),
@@ -60,6 +53,7 @@ class TableWriter:
         writers[format_]()
 
     def _delimited(self, tables: Iterable[pa.Table], file: IO[bytes], delimiter: str) -> None:
+        """Write the tables as CSV or TSV, under one header line."""
         for position, table in enumerate(tables):
             if position == 0:
                 file.write(_as_lines([self._cells(pa.chunked_array([table.column_names]))], delimiter))
@@ -88,6 +82,7 @@ def _as_lines(rows: Iterable[Sequence[object]], delimiter: str) -> bytes:
 
 
 def _json_lines(tables: Iterable[pa.Table], file: IO[bytes]) -> None:
+    """Write each row as a line of JSON, with null for NaN."""
     for table in tables:
         # JSON has no NaN.
         records = ({key: None if value != value else value for key, value in row.items()} for row in table.to_pylist())
@@ -114,47 +109,3 @@ def common_field(fields: Iterable[pa.Field]) -> pa.Field:
         return pa.unify_schemas(schemas, promote_options="permissive").field(0)
     except pa.ArrowTypeError:  # Numbers in one file and words in the next.
         return pa.field(schemas[0].names[0], pa.string())
-
-
-@contextmanager
-def output_file(url: str) -> Iterator[IO[bytes]]:
-    """Open a file that appears at the URL once it is complete, compressed if its extension says so."""
-    try:
-        if Path(url).exists() and not Path(url).is_file():
-            raise InputError(f"The output {url} is a folder or a device. Name a file.")
-        with _draft_of(url) as draft, LocalFileSystem().open(draft, "wb", compression=compression_of(url)) as file:
-            yield file
-    except OSError as error:
-        raise InputError(redacted(f"Cannot write {url}: {error}. Choose a file that you can write.", url)) from None
-
-
-@contextmanager
-def _draft_of(url: str) -> Iterator[Path]:
-    """Yield a local path to write to, which then takes the place of the URL."""
-    filesystem, path = open_filesystem(url)
-    if isinstance(filesystem, LocalFileSystem):
-        real = resolve_own_links(Path(path))
-        with whole_file(real) as draft, copying_permissions(real, draft):
-            yield draft
-    else:
-        with tempfile.TemporaryDirectory(prefix="shardfit-") as folder:
-            yield Path(folder, "draft")
-            with_retries(url, lambda: filesystem.put_file(str(Path(folder, "draft")), path))
-
-
-def require_suffix(output: str | None, *suffixes: str) -> None:
-    """Refuse an output with another suffix, so that a slip cannot replace a data file or a config."""
-    if output and not output.lower().endswith(suffixes):
-        raise InputError(f"The output is {redacted(output)}. End its name in {suffixes[0]}.")
-
-
-def refuse_to_overwrite(output: str, data: str) -> None:
-    """Refuse an output that is one of the input files."""
-    filesystem, path = open_filesystem(output)
-    for source in find_sources([data], "input"):
-        if isinstance(filesystem, LocalFileSystem):
-            same = os.path.realpath(path) == os.path.realpath(source.path)
-        else:
-            same = path == source.path
-        if same:
-            raise InputError(f"The output {redacted(output)} is also an input. Choose another name for it.")

@@ -20,7 +20,7 @@ from shardfit.learning.metrics.tallies import Metrics, headline_of
 from shardfit.reports.mlflow.registry import mirror_registry
 from shardfit.reports.state import State
 from shardfit.serving.addresses import trusted_address
-from shardfit.serving.writers import output_file, require_suffix
+from shardfit.serving.output_files import output_file, require_suffix
 from shardfit.storage.fs.store import Store
 from shardfit.storage.registry.entries import Undecided
 from shardfit.storage.registry.registry import Registry

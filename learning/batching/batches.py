@@ -29,6 +29,7 @@ class Batch:
 
     @property
     def target_count(self) -> int:
+        """The number of targets: one for each row, or for a tagger one for each token."""
         return len(target_of(self.examples))
 
     def cut(self, rows: range) -> "Batch":
@@ -48,7 +49,11 @@ def shard_batches(
     device: torch.device,
     steps: Mapping[str, int] | None = None,
 ) -> Iterator[Batch]:
-    """Yield every task's batches, spread evenly through the shard. Empty batches make up any further `steps`."""
+    """Yield the batches of a shard, with each task's spread evenly among the others'.
+
+    `steps` sets how many batches each task gets. A task that runs out of rows gets empty ones, so that replicas which
+    step together stay in step.
+    """
     streams = {task: _task_batches(shard, task, load_chunk, device) for task, rows in shard.rows.items() if rows}
     for progress, task in step_order(steps or shard.steps):
         examples = next(streams[task], {}) if task in streams else {}
@@ -58,10 +63,10 @@ def shard_batches(
 def _task_batches(
     shard: Shard, task: str, load_chunk: Callable[[str, int], Examples], device: torch.device
 ) -> Iterator[Examples]:
-    """Start on one task's batches.
+    """Return an iterator over one task's batches in a shard.
 
-    A table's chunk goes to the device once. Sequences stay on the host, where their lengths can be
-    read without waiting for the device, and an encoder moves what it needs.
+    A table's chunk goes to the device once. Sequences stay on the host, where their lengths can be read without waiting
+    for the device, and an encoder moves what it needs.
     """
     sizes = batch_sizes(shard.rows[task], shard.batch_size)
     loaded = (_rows_of(piece, load_chunk(task, piece.chunk)) for piece in shard.pieces[task])
@@ -73,6 +78,7 @@ def _task_batches(
 
 
 def _on_device(pieces: Iterator[tuple[Examples, Tensor]], device: torch.device) -> Iterator[tuple[Examples, Tensor]]:
+    """Move each chunk of rows, and the row numbers to take from it, to the device."""
     for chunk, rows in pieces:
         yield {name: moved(tensor, device) for name, tensor in chunk.items()}, moved(rows, device)
 
@@ -83,7 +89,7 @@ def _rows_of(piece: Piece, chunk: Examples) -> tuple[Examples, Tensor]:
 
 
 def _gather(pieces: Iterator[tuple[Examples, Tensor]], sizes: Sequence[int]) -> Iterator[Examples]:
-    """Yield batches of the given sizes, which may straddle pieces."""
+    """Yield batches of the given sizes. Each piece is a chunk and the rows to take, and a batch may span several."""
     chunk, rows = next(pieces)
     for wanted in sizes:
         parts = []

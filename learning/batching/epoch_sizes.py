@@ -53,6 +53,7 @@ class EpochSizes:
 
     @property
     def has_even_shards(self) -> bool:
+        """Whether an epoch's rows can simply be cut into equal shards, since no setting asks for another split."""
         return len(set(self.batch_sizes)) == 1 and not (self.replicate or self.sync_fraction or self.epoch_size)
 
     def spans(self) -> list[tuple[float, float]]:
@@ -87,7 +88,10 @@ def split_batch(rows: int, work_load: Sequence[float]) -> tuple[int, ...]:
 
 
 def rows_per_epoch(chunk_rows: ChunkRows, sizes: EpochSizes) -> dict[str, int]:
-    """Count each task's rows in an epoch, over all replicas. The temperature raises those of the smaller tasks."""
+    """Count each task's rows in an epoch, over all replicas.
+
+    A temperature above 1 repeats the rows of the smaller tasks, which brings their counts nearer to the largest.
+    """
     totals = {task: sum(chunks) for task, chunks in chunk_rows.items()}
     largest = max(totals.values())
     rows = dict.fromkeys(totals, 0)
@@ -114,7 +118,9 @@ def choose_epoch_sizes(config: Config, chunk_rows: ChunkRows) -> EpochSizes:
         sizes = replace(sizes, passes=min(math.ceil(_FEWEST_STEPS_PER_EPOCH / steps), _MOST_PASSES))
         steps *= sizes.passes
 
-    fraction = min(_FIRST_TUNED_STEPS / steps, 1.0) if parallel.sync_fraction == "auto" else parallel.sync_fraction
+    fraction = parallel.sync_fraction
+    if fraction == "auto":
+        fraction = min(_FIRST_TUNED_STEPS / steps, 1.0)
     if fraction and fraction * steps * min(batches) < 1 and fraction < 1:
         raise InputError(
             f"parallel.sync_fraction is {fraction:g}, which leaves a replica less than a row in a round. Raise it."
@@ -131,7 +137,7 @@ def choose_epoch_sizes(config: Config, chunk_rows: ChunkRows) -> EpochSizes:
 
 
 def _default_rounds(config: Config, chunk_rows: ChunkRows, steps: float) -> int:
-    """Choose the rounds of an epoch in which each replica takes `steps`."""
+    """Choose how many rounds an epoch has if the config does not say. Each replica takes `steps` in an epoch."""
     parallel = config.parallel
     rounds = math.ceil(parallel.mode.rounds_per_epoch(steps, parallel.replicas))
     needs_short_rounds = config.model_kind.needs_short_rounds or parallel.is_sparse
@@ -151,7 +157,11 @@ def _round_up(value: float) -> int:
 
 
 def tuned_fraction(last: float, seconds: float, stepping_seconds: float, communication_share: float) -> float:
-    """Choose the next round's share of an epoch, after one that covered `last`. It at most doubles or halves."""
+    """Choose the next round's share of an epoch, so that syncing takes about `communication_share` of the time.
+
+    The last round covered the share `last` and took `seconds`, of which `stepping_seconds` were training steps. The
+    share at most doubles or halves.
+    """
     communication = max(seconds - stepping_seconds, 0.0)
     wanted_stepping = communication * (1 - communication_share) / communication_share
     factor = wanted_stepping / max(stepping_seconds, _LEAST_SECONDS)

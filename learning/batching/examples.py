@@ -17,6 +17,7 @@ _LENGTHS = ".lengths"
 
 
 def row_count(examples: Examples) -> int:
+    """Count the rows, from the first tensor that has one entry for each row."""
     return next(len(tensor) for name, tensor in examples.items() if "." not in name or name.endswith(_LENGTHS))
 
 
@@ -31,22 +32,22 @@ def target_of(examples: Examples) -> Tensor:
 
 
 def starts_of(lengths: Tensor) -> Tensor:
-    """Find where each row of a ragged group starts."""
+    """Find where each row starts, if rows of these lengths lie end to end: [2, 3, 1] gives [0, 2, 5]."""
     return lengths.cumsum(0) - lengths
 
 
 def positions_within(lengths: Tensor) -> Tensor:
-    """Number the entries of a ragged group, from 0 in each row."""
+    """Number the entries within each row, if rows of these lengths lie end to end: [2, 3] gives [0, 1, 0, 1, 2]."""
     return torch.arange(int(lengths.sum())) - starts_of(lengths).repeat_interleave(lengths)
 
 
 def entries_of(lengths: Tensor, rows: Tensor) -> Tensor:
-    """Find where the entries of the given rows lie in a ragged group."""
+    """List the positions of all entries of the given `rows`, if rows of these `lengths` lie end to end."""
     return starts_of(lengths)[rows].repeat_interleave(lengths[rows]) + positions_within(lengths[rows])
 
 
 def take(examples: Examples, rows: Tensor) -> Examples:
-    """Select these rows, with their entries of each ragged group."""
+    """Select these rows from every tensor. Where a row has several entries, such as its tokens, take them all."""
     entries = {
         name.removesuffix(_LENGTHS): entries_of(lengths, rows)
         for name, lengths in examples.items()
@@ -68,7 +69,7 @@ def join(parts: Sequence[Examples]) -> Examples:
 
 
 def pad_rows(entries: Tensor, lengths: Tensor, *, reverse: bool = False) -> tuple[Tensor, Tensor]:
-    """Pad a ragged group with zeros to the shape (longest row, rows, ...). Also return where each entry went.
+    """Pad rows that lie end to end with zeros, to (longest row, rows, ...). Also return where each entry went.
 
     `padded.flatten(0, 1)[places]` gives the entries back. `lengths` is on the host, so nothing waits for a device.
     """

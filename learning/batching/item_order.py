@@ -25,13 +25,19 @@ def selected_by_file(counts: Sequence[int], positions: NDArray[np.int64] | None)
 
 
 def order_by_chunks(pieces: Sequence[Piece], chunks: Sequence[int]) -> Tensor:
-    """List a shard's items. Of n chunks, each takes every nth item, since a dataset is often sorted by class."""
+    """List the dataset positions of a shard's items, in training order. `chunks` has the size of each chunk.
+
+    Of n chunks, each holds every nth item, since a dataset is often sorted by class.
+    """
     shuffled = (_places_in(piece, chunks) * len(chunks) + piece.chunk for piece in pieces)
     return torch.cat([torch.zeros(0, dtype=torch.int64), *shuffled])
 
 
 def order_by_files(pieces: Sequence[Piece], sizes: Sequence[int], window: int, seed: int) -> Tensor:
-    """List a shard's items, where each chunk is a file. Those of up to `window` files are shuffled together."""
+    """List the dataset positions of a shard's items, where each chunk is a file and `sizes` counts their items.
+
+    The items of up to `window` files are shuffled together, so that only so many are read at a time.
+    """
     starts = list(accumulate(sizes, initial=0))
     order = [torch.zeros(0, dtype=torch.int64)]
     windows = even_ranges(len(pieces), math.ceil(len(pieces) / window)) if pieces else []

@@ -32,10 +32,12 @@ class Shard:
 
     @property
     def rows(self) -> dict[str, int]:
+        """The number of rows of each task."""
         return {task: sum(piece.stop - piece.start for piece in pieces) for task, pieces in self.pieces.items()}
 
     @property
     def steps(self) -> dict[str, int]:
+        """The number of batches of each task."""
         return {task: len(batch_sizes(rows, self.batch_size)) for task, rows in self.rows.items()}
 
 
@@ -54,7 +56,7 @@ class Round:
 
     @property
     def common_steps(self) -> dict[str, int]:
-        """Each task's steps, if the replicas step together."""
+        """Each task's number of steps if the replicas step together, which is the most that any shard has."""
         return {task: max(shard.steps[task] for shard in self.shards) for task in self.shards[0].pieces}
 
     def epochs_done(self, progress: float) -> float:
@@ -91,7 +93,10 @@ class EpochPlan:
         return rounds
 
     def round_over(self, number: int, index: int, span: tuple[float, float]) -> Round:
-        """Plan the epoch's round of this index, so that it covers this span of the epoch."""
+        """Plan the round that covers a `span` of the epoch, given as the shares at which it starts and ends.
+
+        `number` counts the rounds of the run from 1, and `index` those of the epoch from 0.
+        """
         ranges = {task: self._ranges(rows, span) for task, rows in self._rows.items()}
         shards = (
             self._shard(index * self._sizes.replicas + replica, {task: ranges[task][replica] for task in ranges})
@@ -100,18 +105,25 @@ class EpochPlan:
         return Round(number, self._epoch, tuple(shards), span)
 
     def round_at(self, number: int, index: int, span: tuple[float, float]) -> Round:
-        """Plan again a round that was trained before, be it a planned or a tuned one."""
+        """Rebuild the plan of a round that was trained before, from its number, index in the epoch and span."""
         return self.rounds()[index] if self._sizes.has_even_shards else self.round_over(number, index, span)
 
     def steps_before(self, round_: Round) -> tuple[int, int]:
-        """Count a replica's steps in this epoch before the round, and in all of it. A tuned round goes by its span."""
+        """Return a replica's steps in this epoch before the round, and its steps in the whole epoch.
+
+        A round whose length was tuned at run time is not among the planned ones, so its start is interpolated.
+        """
         rounds = self.rounds()
         starts = [*(each.span[0] for each in rounds), 1]
-        steps = list(accumulate((sum(each.common_steps.values()) for each in rounds), initial=0))
-        return round(np.interp(round_.span[0], starts, steps)), steps[-1]
+        steps_per_round = [sum(each.common_steps.values()) for each in rounds]
+        steps_at_starts = list(accumulate(steps_per_round, initial=0))
+        return round(np.interp(round_.span[0], starts, steps_at_starts)), steps_at_starts[-1]
 
     def _ranges(self, rows: int, span: tuple[float, float]) -> list[range]:
-        """Find each replica's range of a task's row order, for a span of an epoch that has that many `rows`."""
+        """Split the rows that fall in a span of the epoch among the replicas, in proportion to their batch sizes.
+
+        `rows` is a task's count for the whole epoch. With `replicate`, each replica has a range in an order of its own.
+        """
         batches = self._sizes.batch_sizes
         epochs_before = self._epoch - 1 if self._sizes.epoch_size else 0
         first, last = (epochs_before + end for end in span)
@@ -124,6 +136,7 @@ class EpochPlan:
         return [range(*ends) for ends in pairwise(cuts)]
 
     def _shard(self, index: int, ranges: Mapping[str, range]) -> Shard:
+        """Build the epoch's shard of this index, from the range of each task's shuffled rows that it takes."""
         replica = index % self._sizes.replicas
         pieces = {task: tuple(self._order(task, replica).pieces(rows)) for task, rows in ranges.items()}
         seed = derive_seed(self._seed, "shard", self._epoch, index)
@@ -165,7 +178,7 @@ class _RowOrder:
             position += stop - start
 
     def _lap(self, lap: int) -> tuple[list[int], list[int]]:
-        """Return the chunks in this lap's order, and where each starts."""
+        """Return the shuffled order of the chunks in this pass over the rows, and the row at which each starts."""
         if lap not in self._laps:
             order = sorted(range(len(self._chunks)), key=lambda chunk: derive_seed(self._seed + lap, "order", chunk))
             self._laps[lap] = order, list(accumulate((self._chunks[chunk] for chunk in order), initial=0))

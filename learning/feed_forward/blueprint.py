@@ -36,6 +36,7 @@ class Blueprint(Generic[Thing]):
     at_home: tuple[bytes, list[type]] | None = None
 
     def __reduce__(self) -> tuple[type, tuple[bytes, str]]:
+        """Pickle only what a worker needs, without the classes of this process in `at_home`."""
         return Blueprint, (self.content, self.setting)
 
     @staticmethod
@@ -100,7 +101,7 @@ def extras_of(tensor: Tensor) -> tuple[dict[str, Any], list[Any], list[Any]]:
 
 
 def _attach(weight: Tensor, attributes: dict[str, Any], before: list[Any], after: list[Any]) -> None:
-    """Give a weight back what `extras_of` found on it."""
+    """Restore an unpickled weight's attributes, and its hooks for `before` and `after` a gradient is added up."""
     vars(weight).update(attributes)
     # A weight that has been frozen since takes no hook.
     if not weight.requires_grad:
@@ -120,6 +121,10 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         self._numbers = {id(tensor): number for number, tensor in enumerate(weights)}
 
     def persistent_id(self, thing: Any) -> Any:
+        """Return what to pickle in place of an object, or None to pickle it as usual.
+
+        A class becomes its place in `classes`, and a weight becomes its number, shape, type and flags.
+        """
         if self._classes is not None and isinstance(thing, type):
             self._classes.append(thing)
             return len(self._classes) - 1
@@ -143,6 +148,7 @@ class _Unpacker(pickle.Unpickler):
         self._weights: dict[int, Tensor] = {}
 
     def persistent_load(self, outline: Any) -> Tensor | type:
+        """Turn what `_Packer.persistent_id` wrote back into a class, or into a weight filled with zeros."""
         if isinstance(outline, int):
             return self._classes[outline]
         number, shape, dtype, is_parameter, requires_grad = outline

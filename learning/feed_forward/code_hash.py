@@ -98,11 +98,15 @@ class CodeHash:
             yield from (type(thing), object.__getstate__(thing))
 
     def _add(self, value: object) -> None:
+        """Feed a value's repr to the hash."""
         self._hash.update(f"{value!r} ".encode(errors="replace"))
 
 
 def _hidden_state(thing: Any) -> Any:
-    """Return what a pickle would hold of slots, or of a native object such as a generator. A lock has nothing."""
+    """Return the state of an object that keeps it outside `__dict__`, as pickle sees it, so that it can be hashed.
+
+    It is None for what cannot be pickled, such as a lock, and for the global generators, which training seeds.
+    """
     if any(thing is each for each in _SEEDED):
         return None
     with suppress(TypeError, ValueError, AttributeError, RuntimeError, PicklingError):

@@ -17,6 +17,7 @@ class _Scheme:
     """Draws weights and zeroes biases. Other vectors, such as a normalising layer's gains, stay as they are."""
 
     def __call__(self, name: str, tensor: Tensor) -> None:
+        """Initialize one parameter in place: zero a bias, draw a matrix, and leave any other vector alone."""
         if "bias" in name.rpartition(".")[2]:
             tensor.zero_()
         elif tensor.ndim > 1:
@@ -27,6 +28,7 @@ class _Scheme:
         raise NotImplementedError
 
     def _require_positive(self, key: str) -> None:
+        """Refuse a setting, named by `key`, that is not above 0."""
         if not getattr(self, key) > 0:
             raise InputError(f"{self}: {key} must be above 0.")
 
@@ -123,6 +125,7 @@ class Mixed:
                 raise InputError(f"Mixed has {pattern!r}, which is no regular expression: {error}.") from None
 
     def __call__(self, name: str, tensor: Tensor) -> None:
+        """Initialize a parameter with the first initializer whose pattern matches its name."""
         for pattern, initializer in self.initializers.items():
             if re.match(pattern, name):
                 initializer(name, tensor)

@@ -32,12 +32,14 @@ class ModuleTally(ValueTally):
     is_usual_loss: bool = False
 
     def __add__(self, other: Self) -> Self:
+        """Add up two tallies, with the sums for the built-in metrics that either has in `usual`."""
         usual = self.usual or other.usual
         if self.usual and other.usual:
             usual = self.usual + other.usual
         return replace(super().__add__(other), usual=usual)
 
     def metrics(self) -> Metrics:
+        """Compute the metrics that the user chose, built in or their own, and leave out any that is not finite."""
         found = self.usual.metrics() if self.usual else {}
         if "loss" in found:
             found |= {"mse": found["loss"], "perplexity": math.exp(min(found["loss"], _LARGEST_EXPONENT))}
@@ -50,6 +52,7 @@ class ModuleTally(ValueTally):
         return self.is_usual_loss
 
     def score(self) -> float:
+        """Compute the skill from the built-in tally: 1 is perfect, and 0 is no better than a constant."""
         assert self.usual is not None
         return self.usual.score()
 
@@ -61,8 +64,10 @@ class TopK:
     count: int
 
     def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Compute the share of the rows whose label is among their `count` highest outputs."""
         highest = outputs.topk(min(self.count, outputs.shape[1]), dim=1).indices
-        return (highest == targets.unsqueeze(1)).any(dim=1)[targets >= 0].double().mean()
+        is_hit = (highest == targets.unsqueeze(1)).any(dim=1)
+        return is_hit[targets >= 0].double().mean()
 
 
 def top_k(name: str) -> Metric | None:
@@ -79,5 +84,5 @@ def class_tally(outputs: Tensor, targets: Tensor) -> Tally:
 
 
 def number_tally(outputs: Tensor, targets: Tensor, centre: float) -> Tally:
-    """Tally each output against its own target."""
+    """Sum the errors of each output against its own target. `centre` is a value near the targets' mean."""
     return NumberTally.of(outputs.double().flatten().numpy(), targets.double().flatten().numpy(), centre)

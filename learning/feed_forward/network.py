@@ -67,7 +67,10 @@ class LossSpec:
         return None
 
     def measure(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, int]:
-        """Return the mean loss, the targets with -1 for any label that it ignored, and how many it is the mean of."""
+        """Call the loss, and return its mean, the targets with -1 for any that it ignored, and its weight in a total.
+
+        That weight is the number of rows, or of the labels that counted. With class weights, it is their scaled sum.
+        """
         if isinstance(self.loss, nn.Module):
             self.loss.to(outputs.device)
         if not self.may_ignore:
@@ -86,7 +89,7 @@ class LossSpec:
 
     @property
     def has_score(self) -> bool:
-        """Whether the outputs have a skill score, which takes the default loss."""
+        """Whether a skill score can be computed from the outputs, which holds only under the default loss."""
         return False
 
 
@@ -96,6 +99,7 @@ class Classes(LossSpec):
     offered = CLASS_METRICS
 
     def shaped(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Cast the labels to integers, in the shape of the outputs without their dimension of classes."""
         return targets.long().view(len(outputs), *outputs.shape[2:])
 
     def usual_tally(self, outputs: Tensor, targets: Tensor) -> Tally:
@@ -131,13 +135,16 @@ class Flags(LossSpec):
         return targets.float().view(outputs.shape)
 
     def usual_tally(self, outputs: Tensor, targets: Tensor) -> Tally:
-        return class_tally(functional.pad(outputs.reshape(-1, 1), (1, 0)), (targets > 0.5).long())
+        """Tally each output as a choice between two classes, by putting a logit of 0 for no before that of yes."""
+        logits = functional.pad(outputs.reshape(-1, 1), (1, 0))
+        return class_tally(logits, (targets > 0.5).long())
 
 
 class ClassShares(Flags):
     """One-hot or soft labels as targets. Outputs are logits along their second dimension."""
 
     def usual_tally(self, outputs: Tensor, targets: Tensor) -> Tally:
+        """Tally the outputs for the built-in metrics, with each row's largest share as its true class."""
         return class_tally(outputs, targets.argmax(dim=1))
 
 
@@ -156,18 +163,23 @@ class Supervised(ModuleLearner):
         self._takes_ids = _takes_ids(module)
 
     def method(self, name: str) -> None:
-        return None
+        """Return None for any name, so that no method of the user's module is taken for a training hook."""
+        return
 
     def dataset(self, files: Sequence[Path], *, train: bool) -> Any:
+        """Open the stored rows, or for training rebuild the user's Dataset if that augments its items."""
         with blaming("The stored rows cannot be read", "Run again"):
             if train and self._augmented:
                 return self._augmented.build()
             return StackedRows(files)
 
     def step(self, batch: Examples, items: int) -> Values:
-        return self._outputs_and_values(batch)[1]
+        """Return the batch's loss, repeated once for each target that it counts."""
+        _, values = self._outputs_and_values(batch)
+        return values
 
     def step_and_tally(self, batch: Examples, items: int) -> tuple[Values, ValueTally]:
+        """Run a batch once, and return both its losses and the sums for its metrics."""
         outputs, values = self._outputs_and_values(batch)
         return values, self._tally(outputs.detach(), batch["target"])
 
@@ -226,6 +238,7 @@ def _one_pass(module: nn.Module, rows: Tensor) -> Tensor:
 
 
 def _takes_ids(module: nn.Module) -> bool:
+    """Whether the module has an embedding, so that integer inputs are ids and must not be cast to floats."""
     return any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in module.modules())
 
 

@@ -80,7 +80,7 @@ def choose_loss_spec(
 ) -> LossSpec:
     """Tell classes from numbers by the shapes of outputs and targets, and choose the loss and metrics to match.
 
-    `ranges` are by setting, the training one first.
+    `ranges` summarises the targets of each dataset under the name of its setting, the training one first.
     """
     shape = tuple(sample["inputs"].shape)
     with blaming(f"The module failed on inputs of the shape {shape}", "Fix that, and return one tensor"):

@@ -49,6 +49,7 @@ def _casts_exactly(matrix: NDArray[np.float64], kind: type[np.number[Any]]) -> b
 
 
 def _with_matrix(table: pa.Table, matrix: NDArray[Any]) -> pa.Table:
+    """Replace the column that holds all of a table's numbers with this matrix."""
     return table.set_column(table.column_names.index(NUMBERS), NUMBERS, as_column(matrix)[NUMBERS])
 
 

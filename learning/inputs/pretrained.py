@@ -34,6 +34,7 @@ _RESERVED_POSITIONS = 2
 
 
 def _transformers() -> Any:
+    """Import the optional package transformers, or say how to install it."""
     return import_extra("transformers", extra="pretrained", needed_by="model.encoder.pretrained")
 
 
@@ -126,6 +127,7 @@ class SubwordFeatures(Record):
 
     @cached_property
     def _tokenizer(self) -> Any:
+        """The tokenizer, rebuilt from its stored JSON."""
         tokenizers = import_extra("tokenizers", extra="pretrained", needed_by="model.encoder.pretrained")
         return tokenizers.Tokenizer.from_str(self.tokenizer)
 
@@ -158,14 +160,19 @@ class SubwordFeatures(Record):
 def _first_pieces(tokens: list[str], encoding: Any) -> Iterator[int]:
     """Yield each token's first piece. A token that the tokenizer drops whole borrows the piece before it."""
     piece = 0
-    for token, start in zip(tokens, accumulate((len(token) + 1 for token in tokens), initial=0), strict=False):
+    # The tokens were joined by single spaces.
+    starts = accumulate((len(token) + 1 for token in tokens), initial=0)
+    for token, start in zip(tokens, starts, strict=False):
         found = (encoding.char_to_token(position) for position in range(start, start + len(token)))
         piece = next((each for each in found if each is not None), piece)
         yield piece
 
 
 def windows_over(length: int, window: int) -> Iterator[tuple[range, range]]:
-    """Yield windows that overlap by half, each with the part of it that has the most context and is kept."""
+    """Cut a text of `length` pieces into windows that overlap by half, and yield two ranges for each.
+
+    The first is what the encoder sees. The second is the part whose states are kept, where it has the most context.
+    """
     firsts = [*range(0, length - window, max(window // 2, 1)), max(length - window, 0)]
     cuts = [0, *((first + window + later) // 2 for first, later in pairwise(firsts)), length]
     for number, first in enumerate(firsts):
@@ -209,6 +216,7 @@ class PretrainedEncoder(nn.Module):
         self.transformer.load_state_dict(source.state_dict())
 
     def forward(self, task: str, examples: Examples) -> Tensor:
+        """Return a state for each token, which is that of its first subword piece."""
         states = self._piece_states(examples)
         firsts = starts_of(examples["pieces.lengths"]).repeat_interleave(examples["tokens.lengths"])
         return states.index_select(0, moved(firsts + examples["tokens.pieces"], states.device))

@@ -90,6 +90,7 @@ class DateColumn(Record):
 
     @property
     def day_of_month(self) -> str:
+        """The name of the column of numbers that holds the day of the month."""
         return f"{self.name} (day)"
 
     def split(self, seconds: NDArray[np.float64]) -> dict[str, NDArray[np.float64]]:

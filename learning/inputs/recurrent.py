@@ -36,6 +36,7 @@ class BidirectionalRnn(nn.Module):
         """Return the forward and the backward state of each entry. The rows' entries lie end to end."""
 
         def run(stack: nn.Module, *, reverse: bool) -> Tensor:
+            """Pad the rows, run one direction's stack over them, and return the states end to end again."""
             padded, places = pad_rows(entries, lengths, reverse=reverse)
             # Mixed precision would fail on a processor without bf16, and let rounding build up along the sentence.
             with torch.autocast(padded.device.type, enabled=False):
@@ -54,6 +55,7 @@ class CharacterEncoder(nn.Module):
         self.rnn = BidirectionalRnn("lstm", config.character_size, config.character_state)
 
     def forward(self, task: str, spellings: Tensor) -> Tensor:
+        """Return a vector for each token from its padded character ids. Each distinct spelling is run only once."""
         distinct, of_token = spellings.unique(dim=0, return_inverse=True)
         present = distinct != NO_CHARACTER
         device = self.characters.weight.device
@@ -81,6 +83,10 @@ class PositionFeatures(nn.Module):
         self.width = config.position_size + config.distance_size + int(self._has_flag)
 
     def forward(self, positions: Tensor, heads: Tensor | None, device: torch.device) -> list[Tensor]:
+        """Return the enabled inputs of each token: whether it is the head, its position, and its distance from that.
+
+        `heads` has the position of each token's head word, such as the predicate of its sentence.
+        """
         has_heads = heads is not None
         distances = moved(positions - (positions if heads is None else heads), device)
         parts = []
@@ -121,15 +127,21 @@ class RecurrentEncoder(nn.Module):
         self.blocks = nn.ModuleList()
         for state in config.hidden:
             self.blocks.append(BidirectionalRnn(config.rnn, self.width, state, config.layers))
-            self.width = 2 * state + (self.width if config.highway else 0)
+            passed_through = self.width if config.highway else 0
+            self.width = 2 * state + passed_through
 
     @property
     def word_vectors(self) -> SharedEmbedding:
+        """The frozen table of pretrained word vectors."""
         table = self.tables["vectors"]
         assert isinstance(table, SharedEmbedding)
         return table
 
     def forward(self, task: str, examples: Examples) -> Tensor:
+        """Return a state for each token, from its embeddings run through the RNNs.
+
+        Training hides some words that were seen only once, so that the unknown word is learnt too.
+        """
         words = examples["tokens.words"]
         if self.training:
             is_rare = words > self._repeated_words[task]
@@ -162,6 +174,7 @@ class NgramBag(nn.Module):
         self._dropout = dropout
 
     def forward(self, task: str, examples: Examples) -> Tensor:
+        """Average the vectors of each text's known n-grams. Training hides some at random, as dropout."""
         ids = examples["ngrams.ids"]
         device = self.ngrams.weight.device
         if self.training:
@@ -173,8 +186,10 @@ class NgramBag(nn.Module):
 
 def mean_per_row(entries: Tensor, lengths: Tensor) -> Tensor:
     """Average each row's entries, which lie end to end."""
-    return pad_rows(entries, lengths)[0].sum(dim=0) / moved(lengths[:, None], entries.device)
+    padded, _ = pad_rows(entries, lengths)
+    return padded.sum(dim=0) / moved(lengths[:, None], entries.device)
 
 
 def _vocabularies(tasks: Mapping[str, WordFeatures], name: str) -> dict[str, tuple[str, ...]]:
+    """Map each task to its vocabulary of this name, such as words or characters, which may be empty."""
     return {task: features.vocabularies.get(name, ()) for task, features in tasks.items()}

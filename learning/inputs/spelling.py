@@ -94,6 +94,7 @@ def _equal_numbers(values: pa.Array, known: pa.Array) -> pa.Array:
             owners[number].add(level)
 
     def match(value: str) -> str | None:
+        """Return the one known value that may be the same number, or None if there is none or several."""
         found = {level for number in _possible_numbers(value) for level in owners.get(number, ())}
         if len(found) != 1:
             return None
@@ -116,6 +117,7 @@ def _possible_numbers(text: str) -> set[str]:
 
 
 def _iso_time(text: str) -> str:
+    """Rewrite a time of day in its full ISO form, so that 14:05:00+00 becomes 14:05:00+00:00."""
     return time.fromisoformat(text).isoformat()
 
 

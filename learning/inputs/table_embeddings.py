@@ -35,7 +35,11 @@ class NumberEmbeddings(nn.Module):
         self.rises = nn.Parameter(torch.randn(len(columns), size, means.shape[1]) * deviations[:, None, None])
 
     def forward(self, ranks: Tensor) -> Tensor:
-        """Map ranks of the shape (rows, columns) to embeddings of the shape (columns, size, rows)."""
+        """Map ranks of the shape (rows, columns) to embeddings of the shape (columns, size, rows).
+
+        A rank counts the bins below a value, with a fraction. The embedding is the height at the top of the value's
+        bin, less the part of that bin's rise which lies above the value.
+        """
         tops = self.rises.cumsum(dim=2) - (self.rises * self.means).sum(dim=2, keepdim=True)
         bins = torch.minimum(ranks.T.floor(), self.last_bins)
         places = bins.long()[:, None].expand(-1, self.rises.shape[1], -1)
@@ -59,7 +63,7 @@ class MemberInput(nn.Module):
         self.scales = nn.Parameter(torch.ones(members * self.width))
 
     def forward(self, examples: Examples) -> Tensor:
-        """Return the inputs in the shape (members, rows, width)."""
+        """Join the clipped numbers and each ensemble member's embeddings, in the shape (members, rows, width)."""
         numbers = examples["numbers"]
         parts = []
         if numbers.shape[1]:

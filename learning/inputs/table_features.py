@@ -77,16 +77,17 @@ class Features(Record):
 
     @property
     def names(self) -> list[str]:
+        """The names of the number columns, and then those of the categories."""
         return [column.name for column in self.numbers] + [column.name for column in self.categories]
 
     @cached_property
     def limits(self) -> NDArray[np.float64]:
-        """The lowest value of each number, and then the highest."""
+        """The range that each number is clipped to, as a row of lowest values and a row of highest."""
         return np.array([column.limits or (-np.inf, np.inf) for column in self.numbers]).reshape(-1, 2).T
 
     @cached_property
     def bounds(self) -> NDArray[np.float64]:
-        """As `limits`, with the span of each date."""
+        """The range that each number is clipped to, as two rows like `limits`. For a date it is its `span`."""
         found = [column.span or column.limits or (-np.inf, np.inf) for column in self.numbers]
         return np.array(found).reshape(-1, 2).T
 

@@ -64,6 +64,7 @@ class Moments:
 
     @property
     def deviations(self) -> Floats:
+        """Each column's standard deviation, which is exactly 0 if it is constant."""
         # Rounding leaves a constant column such as 0.1 with a tiny deviation, which would blow it up.
         varies = self._highest > self._lowest
         return np.where(varies, np.sqrt(self._squares / np.maximum(self.counts, 1)), 0)
@@ -157,7 +158,7 @@ class FeatureFitter:
         return Features(scaled=inherited.scaled, numbers=numbers, categories=categories)
 
     def _grown_number(self, position: int, old: NumberColumn, sample: Floats) -> NumberColumn:
-        """Widen an earlier column's limits and span, and scale it anew if it has begun to vary."""
+        """Update a number column of an earlier model: widen its range, and scale it anew if it has begun to vary."""
         update: dict[str, object] = {"limits": self._moments.limits(position, _INPUT_MARGIN, old.limits or ())}
         if span := self._span(position, sample):
             ends = (*span, *(old.span or ()))

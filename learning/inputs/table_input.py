@@ -31,6 +31,7 @@ class Bins(nn.Module):
             self.register_buffer(name, torch.tensor(values), persistent=False)
 
     def forward(self, ranks: Tensor) -> Tensor:
+        """Turn each number's rank among its bins into one input per bin: how far it is through it, less the mean."""
         return ranks.index_select(1, self.sources).sub_(self.starts).clamp_(0, 1) - self.means
 
 
@@ -50,6 +51,7 @@ class Embeddings(nn.Module):
         self.register_buffer("offsets", offsets, persistent=False)
 
     def forward(self, codes: Tensor) -> Tensor:
+        """Look up each column's category code in the one shared table, and put a row's vectors side by side."""
         rows = torch.where(codes == UNKNOWN, codes, codes + self.offsets)
         vectors: Tensor = self.table(rows)
         return vectors.flatten(1)
@@ -74,6 +76,7 @@ class TableInput(nn.Module):
         self.width = len(features.numbers) + flags + bins + len(features.categories) * embedding_size
 
     def forward(self, examples: Examples) -> Tensor:
+        """Join each row's scaled numbers, bin inputs and category embeddings into one vector."""
         parts = [examples["numbers"]]
         if self.bins is not None:
             parts.append(self.bins(examples["ranks"]))

@@ -72,7 +72,10 @@ class TextTableFeatures(Features):
         return keys | self._ngrams(table)
 
     def _ngrams(self, table: pa.Table) -> Examples:
-        """Encode the n-grams. A row's lie column after column, and `ngram_counts` has how many each column has."""
+        """Encode the n-gram ids of all text columns end to end, row by row and within a row column by column.
+
+        `ngram_counts` has how many each row has in each column.
+        """
         found = [column.ids(table[column.name]) for column in self.texts]
         width = len(self.texts)
         cells = np.concatenate([rows * width + position for position, (rows, _) in enumerate(found)])
@@ -97,6 +100,7 @@ class NgramFitter:
         self._counts = {name: LevelCounts(_MOST_NGRAMS) for name in names}
 
     def add(self, table: pa.Table) -> None:
+        """Count, for each text column in a block of rows, in how many texts each n-gram occurs."""
         for name, levels in self._counts.items():
             ngrams, lengths = ragged(ngrams_of(table[name]))
             encoded = pc.dictionary_encode(ngrams)
@@ -105,7 +109,7 @@ class NgramFitter:
             levels.add_counts(dict(zip(encoded.dictionary.to_pylist(), counts.tolist(), strict=True)), len(table))
 
     def columns(self, kept: Sequence[TextColumn] = ()) -> tuple[TextColumn, ...]:
-        """Build each column's vocabulary from the n-grams of several texts, and all those of the `kept` columns."""
+        """Build each column's vocabulary: the n-grams that several texts have, and all those of the `kept` columns."""
         known = {column.name: column.ngrams for column in kept}
         columns = []
         for name, levels in self._counts.items():

@@ -62,6 +62,7 @@ def _ngrams(table: pa.Table) -> pa.Array:
     """List each row's words, word pairs, and runs of characters within words."""
 
     def of_words(words: list[str]) -> list[str]:
+        """List one text's words, each marked as <word>, then their pairs, and then their runs of characters."""
         marked = [f"<{word.lower()}>" for word in words]
         ngrams = [*marked, *map("".join, pairwise(marked))]
         for word in marked:
@@ -98,6 +99,7 @@ class WordFeatures(Record):
 
     @property
     def word(self) -> re.Pattern[str]:
+        """The pattern that splits a text into words, as it was split in training."""
         return WORD if self.unicode_aware else _SPACED_WORD
 
     @cached_property
@@ -110,6 +112,7 @@ class WordFeatures(Record):
         return {name: Vocabulary(entries) for name, entries in self.vocabularies.items()}
 
     def _ids(self, values: pa.Array, vocabulary: str) -> Tensor:
+        """Look up each value's id in the vocabulary of this name."""
         return torch.from_numpy(self._lookups[vocabulary].ids(values))
 
     def encode(self, table: pa.Table) -> Examples:
@@ -128,7 +131,8 @@ class WordFeatures(Record):
         for name in lookups.keys() & {"pos", "entities"}:
             examples[f"tokens.{name}"] = self._ids(ragged(table[name])[0], name)
         if "ngrams" in lookups:
-            ngrams, examples["ngrams.lengths"] = ragged(_ngrams(table))
+            ngrams, lengths = ragged(_ngrams(table))
+            examples["ngrams.lengths"] = lengths
             examples["ngrams.ids"] = self._ids(ngrams, "ngrams")
         return examples
 
@@ -154,6 +158,7 @@ class WordFitter:
         self._counts = {name: LevelCounts(most) for name, most in _MOST_ENTRIES.items()}
 
     def add(self, table: pa.Table) -> None:
+        """Count a block's words, and the characters, n-grams and tags that the encoder's settings use."""
         config = self._config
         is_text = "text" in table.column_names
         table = _with_tokens(table, WORD)
@@ -169,6 +174,7 @@ class WordFitter:
 
     @property
     def words(self) -> Set[str]:
+        """The distinct words that have been counted, in lower case."""
         return self._counts["words"].counts.keys()
 
     def features(self, vector_words: Sequence[str], vector_size: int) -> WordFeatures:

@@ -34,7 +34,8 @@ class Vocabulary:
     @cached_property
     def _ids(self) -> dict[str | None, int]:
         """The id of each entry. One that occurs twice has its first id, as it has in Arrow."""
-        return {entry: at for at, entry in reversed(list(enumerate(self._entries, start=1)))}
+        numbered = list(enumerate(self._entries, start=1))
+        return {entry: number for number, entry in reversed(numbered)}
 
     def ids(self, values: pa.Array | pa.ChunkedArray) -> NDArray[np.int32]:
         """Look up each value's position, counted from 1, since 0 stands for all that the vocabulary lacks."""
@@ -63,4 +64,5 @@ class SharedEmbedding(nn.Module):
         return nn.functional.embedding(self.rows(task, ids), self.weight)
 
     def row_keys(self) -> dict[str, tuple[Sequence[object], ...]]:
+        """Name the entry that each row of the table stands for, so that a warm start can match the rows."""
         return {"weight": (self.keys,)}

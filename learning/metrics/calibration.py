@@ -26,8 +26,9 @@ class Calibration:
 
     @classmethod
     def of(cls, probabilities: Floats, outcomes: NDArray[np.bool_], weights: Floats) -> Self:
+        """Sort predictions into bands by their probability, and sum each band's rows, weights and outcomes."""
         bands = np.searchsorted(_EDGES, probabilities)
-        terms = (weights > 0, weights, weights * probabilities, weights * outcomes)
+        terms = (weights > 0, weights, weights * probabilities, np.where(outcomes, weights, 0.0))
         return cls(np.array([np.bincount(bands, each, minlength=len(_EDGES) + 1) for each in terms]))
 
     def __add__(self, other: Self) -> Self:
@@ -35,5 +36,8 @@ class Calibration:
 
     def bands(self) -> Bands:
         """Return the mean probability, the positive share and the count of each band that has rows."""
-        filled = (band for band in self.sums.T.tolist() if band[0])
-        return tuple((expected / weight, found / weight, int(count)) for count, weight, expected, found in filled)
+        bands = []
+        for count, weight, expected, found in self.sums.T.tolist():
+            if count:
+                bands.append((expected / weight, found / weight, int(count)))
+        return tuple(bands)

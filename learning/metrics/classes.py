@@ -70,9 +70,11 @@ class LabelTally(Tally):
         return self.mass.effective_rows
 
     def error(self) -> tuple[float, float]:
+        """Return the weight of the rows that were predicted wrongly, and that of all rows."""
         return self.mass.total - float(self.hits.sum()), self.mass.total
 
     def evidence(self) -> float:
+        """Measure in standard errors how surely the predicted labels correlate with the true ones."""
         # The predictions and the targets are one-hot vectors, so each sum of squares is a sum of weights.
         agreement = Agreement(
             predictions=self.predicted,
@@ -84,9 +86,11 @@ class LabelTally(Tally):
         return agreement.evidence(self.mass)
 
     def mistakes(self) -> Errors:
+        """Return the confusion matrix, as (actual, predicted, count) for each cell that has rows."""
         return Errors(confusion=tuple((*cell, count) for cell, count in sorted(self.confusion.items())))
 
     def metrics(self) -> Metrics:
+        """Compute the accuracy, the macro F1, and the loss if any row has one."""
         metrics = {}
         if self.loss_rows:
             metrics["loss"] = self.loss_sum / self.loss_rows
@@ -157,6 +161,7 @@ class ClassTally(LabelTally):
         )
 
     def metrics(self) -> Metrics:
+        """Add precision and recall: their macro means, or of two classes the positive one's, with AUC if both occur."""
         metrics = super().metrics()
         precisions = ratios(self.hits, self.predicted)
         recalls = ratios(self.hits, self.actual)
@@ -179,18 +184,23 @@ class ClassTally(LabelTally):
         return skill(self.squared_error, total - sum(count**2 for count in counts) / total, total)
 
     def error(self) -> tuple[float, float]:
+        """Return the summed squared error of the probabilities, and the weight of the rows."""
         return self.squared_error, self.mass.total
 
     def evidence(self) -> float:
+        """Measure in standard errors how surely the probabilities correlate with the true labels."""
         return self.agreement.evidence(self.mass)
 
     def mistakes(self) -> Errors:
+        """Return the confusion matrix, and how well the probabilities are calibrated."""
         return super().mistakes().model_copy(update={"calibration": self.calibration.bands()})
 
     def never_predicted(self) -> tuple[int, ...]:
+        """List the positions of the classes that some rows have, but that no row was given."""
         return tuple(np.flatnonzero((self.actual > 0) & (self.predicted == 0)).tolist())
 
     def shortfall(self) -> str | None:
+        """Say so if the threshold's goal, a least precision or recall, is not reached. Otherwise return None."""
         goal = self.rule.goal
         if goal is None or not goal.least:
             return None
@@ -202,14 +212,21 @@ class ClassTally(LabelTally):
     def best_tuning(self) -> Tuning:
         """Choose the threshold, and return it with the positive class, which a refit might otherwise change."""
         goal = self.rule.goal
-        threshold = goal.threshold(self._ranking()) if goal and self.actual.all() else self.rule.threshold
+        threshold = self.rule.threshold
+        if goal and self.actual.all():
+            threshold = goal.threshold(self._ranking())
         return () if threshold is None else (threshold, self.rule.positive)
 
     def under(self, tuning: Tuning) -> Self:
-        return self.of(*self._rows, replace(self.rule, threshold=tuning[0])) if tuning else self
+        """Tally the same rows again with the threshold in `tuning`. An empty tuning changes nothing."""
+        if not tuning:
+            return self
+        probabilities, labels, weights = self._rows
+        return self.of(probabilities, labels, weights, replace(self.rule, threshold=tuning[0]))
 
     @property
     def _rows(self) -> tuple[Floats, Integers, Floats]:
+        """The probabilities, labels and weights of all rows, joined from the batches that were added up."""
         probabilities, labels, weights = map(np.concatenate, zip(*self.parts, strict=True))
         return probabilities, labels, weights
 

@@ -32,9 +32,10 @@ class Difference(Record):
 
     @classmethod
     def of(cls, rows: int, ours: Sequence[Fold], theirs: Sequence[Fold], least_scale: float = 0.0) -> Self:
-        """Compare the challenger's errors, `ours`, with the champion's on the same folds.
+        """Compare the challenger's errors, `ours`, with the champion's on the same groups of rows.
 
-        The change is a share of the champion's error, or of `least_scale` if that is larger.
+        Each fold is a group's summed error and its weight, and their scatter gives the standard error. The change is a
+        share of the champion's error, or of `least_scale` if that is larger.
         """
         own, weights = np.array(ours).T
         others = np.array(theirs)[:, 0]
@@ -57,7 +58,7 @@ class Difference(Record):
         return self.within(_INTERVAL_ERRORS * self.error)
 
     def within(self, reach: float) -> Interval:
-        """Give the changes within `reach` of this one. Unless an error is negative, none can fall by over 100%."""
+        """Return the interval of the change plus or minus `reach`. Errors of 0 or more cannot fall by over 100%."""
         low = self.change - reach
         if min(self.challenger, self.champion) >= 0:
             low = max(low, -1.0)

@@ -22,6 +22,7 @@ class TaskEvaluation(Record):
 
     @classmethod
     def of(cls, tally: Tally) -> Self:
+        """Work out all that is kept of a task's results, from the sums over its rows."""
         metrics = metrics_with_skill(tally)
         return cls(
             rows=tally.rows,
@@ -35,11 +36,12 @@ class TaskEvaluation(Record):
 
     @property
     def effective_rows(self) -> float:
+        """The number of rows, or if their weights differ, how many of equal weight would say as much."""
         return self.weighted_rows or self.rows
 
     @property
     def correlation(self) -> float:
-        """The correlation of the predictions with the targets."""
+        """The correlation of the predictions with the targets. `evidence` holds it in standard errors."""
         return self.evidence / math.sqrt(max(self.effective_rows - 1, 1))
 
     def without(self, *names: str) -> Self:

@@ -27,15 +27,17 @@ class Goal(Record):
         return cls(metric=threshold) if isinstance(threshold, str) else None
 
     def threshold(self, ranking: Ranking) -> float:
-        """Choose the threshold that meets the goal best."""
+        """Rate every possible threshold by the goal's metric, and return the best."""
         merits = _MERITS[self.metric](ranking, self.least - _ROUNDING)
         return ranking.threshold_below(int(merits.argmax()))
 
     def is_missed_by(self, value: float) -> bool:
+        """Whether this precision or recall is below the goal's least, by more than rounding."""
         return value < self.least - _ROUNDING
 
 
 def _f1(hits: Floats, misses: Floats) -> Floats:
+    """Compute F1 from the true positives, `hits`, and the sum of false positives and false negatives, `misses`."""
     return 2 * hits / (2 * hits + misses)
 
 

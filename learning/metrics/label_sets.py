@@ -33,6 +33,7 @@ class Cutoffs:
         return self
 
     def choices(self, probabilities: Floats) -> Flags:
+        """Flag, for each row and label, whether the probability reaches that label's threshold."""
         return probabilities >= np.array(self.thresholds)
 
 
@@ -65,6 +66,10 @@ class LabelSetTally(Tally):
         return Mass.of(self._all.weights).effective_rows
 
     def metrics(self) -> Metrics:
+        """Compute the multilabel metrics. A row counts toward accuracy only if all of its labels are right.
+
+        F1, precision and recall are means over the labels that occur or are predicted.
+        """
         rows = self._all
         actual, predicted, hits = self._counts(rows.weights)
         of_truth = np.where(rows.truths, rows.probabilities, 1 - rows.probabilities).clip(LEAST_PROBABILITY)
@@ -92,16 +97,22 @@ class LabelSetTally(Tally):
         return skill(error, float((actual * (1 - actual / total)).sum()), total)
 
     def error(self) -> tuple[float, float]:
+        """Return the summed squared error of the probabilities, and the weight of the rows.
+
+        A label that training never saw counts as predicted with a probability of 0.
+        """
         rows = self._all
         squares = (rows.weights @ (rows.probabilities - rows.truths) ** 2).sum()
         return float(squares + self.unseen.total()), float(rows.weights.sum())
 
     def evidence(self) -> float:
+        """Measure in standard errors how surely the probabilities correlate with the true labels."""
         rows = self._all
         agreement = Agreement.of(rows.probabilities, rows.truths.astype(np.float64), rows.weights[:, None])
         return agreement.evidence(Mass.of(rows.weights))
 
     def mistakes(self) -> Errors:
+        """Count each label's actual, predicted and correct rows, and add the calibration of all probabilities."""
         rows = self._all
         counts = np.column_stack(self._counts(np.ones(self.rows))).astype(int)
         weights = rows.weights.repeat(rows.truths.shape[1])
@@ -109,9 +120,11 @@ class LabelSetTally(Tally):
         return Errors(labels=counts.tolist(), calibration=calibration.bands())
 
     def never_predicted(self) -> tuple[int, ...]:
+        """List the positions of the labels that some rows have, but that no row was given."""
         return tuple(np.flatnonzero(self._all.truths.any(axis=0) & ~self._choices.any(axis=0)).tolist())
 
     def shortfall(self) -> str | None:
+        """Say how many labels miss the goal, a least precision or recall, or return None if none does."""
         goal = self.cutoffs.goal
         if goal is None or not goal.least:
             return None
@@ -135,6 +148,7 @@ class LabelSetTally(Tally):
         return tuple(goal.threshold(ranking) if is_tunable else shared for ranking, is_tunable in pairs)
 
     def under(self, tuning: Tuning) -> Self:
+        """Return the tally of the same rows with the thresholds in `tuning`. An empty tuning changes nothing."""
         return replace(self, cutoffs=replace(self.cutoffs, thresholds=tuning)) if tuning else self
 
     @cached_property
@@ -149,15 +163,18 @@ class LabelSetTally(Tally):
 
     @cached_property
     def _choices(self) -> Flags:
+        """For each row and label, whether the label is predicted."""
         return self.cutoffs.choices(self._all.probabilities)
 
     @cached_property
     def _rankings(self) -> list[Ranking]:
+        """For each label, the rows ranked by its probability, from which AUC and thresholds follow."""
         rows = self._all
         return [Ranking.of(*each, rows.weights) for each in zip(rows.probabilities.T, rows.truths.T, strict=True)]
 
     @property
     def _is_tunable(self) -> Flags:
+        """For each label, whether enough rows have it to choose a threshold of its own."""
         return np.asarray(self._all.truths.sum(axis=0) >= _FEWEST_ROWS_TO_TUNE)
 
     def _counts(self, weights: Floats) -> list[Floats]:

@@ -60,6 +60,7 @@ class NumberTally(Tally):
         return spread if spread > RELATIVE_ROUNDING * self.squared_offsets else 0.0
 
     def metrics(self) -> Metrics:
+        """Compute the mean squared error as the loss, RMSE and MAE, and R2 unless the targets are constant."""
         loss = self.squared_error / self.mass.total
         metrics = {"loss": loss, "rmse": math.sqrt(loss), "mae": self.absolute_error / self.mass.total}
         if self._spread:
@@ -67,16 +68,20 @@ class NumberTally(Tally):
         return metrics
 
     def score(self) -> float:
+        """Compute R2: the share of the error of always predicting the mean that the model removes."""
         return skill(self.squared_error, self._spread, self.mass.total)
 
     def error(self) -> tuple[float, float]:
+        """Return the summed absolute error, by which two models are compared, and the weight of the rows."""
         # Squared errors have too heavy a tail for a test on a few hundred rows.
         return self.absolute_error, self.mass.total
 
     def evidence(self) -> float:
+        """Measure in standard errors how surely the predictions correlate with the targets, or 0 for constant ones."""
         return self.agreement.evidence(self.mass) if self._spread else 0.0
 
     def mistakes(self) -> Errors:
+        """Return a sample of (actual, predicted) pairs, for the report's scatter plot."""
         return Errors(pairs=_thinned(np.concatenate(self.samples)).tolist())
 
 

@@ -31,7 +31,11 @@ class HalfScores(Record):
 def optimism_of(
     epochs: Sequence[Sequence[HalfScores]], best_epoch: int, directions: Directions | None = None
 ) -> Optimism:
-    """Estimate the optimism of each task's metrics. `epochs` has the two halves of each epoch."""
+    """Estimate by how much each dev metric is too good, since the best epoch was picked on the same rows.
+
+    `epochs` has each epoch's scores on two halves of the dev rows. On each half, the saved epoch is compared with the
+    one that the other half would have picked.
+    """
     if not all(len(halves) == 2 and None not in (halves[0].score, halves[1].score) for halves in epochs):
         return {}
     saved = epochs[best_epoch - 1]
@@ -54,11 +58,15 @@ def optimism_of(
 def less_optimism(
     found: TaskEvaluation, own: Metrics, rivals: Mapping[str, float], directions: Directions | None = None
 ) -> TaskEvaluation:
-    """Correct a model's metrics for the part of its `own` optimism that exceeds its rival's."""
+    """Worsen a model's metrics by as much as its `own` optimism exceeds its rival's, so that they compare fairly.
+
+    Optimism is how much a dev metric gained from the best epoch being picked on the same rows.
+    """
     excess = {name: max(amount - rivals.get(name, 0.0), 0.0) for name, amount in own.items()}
     metrics = {name: value - _sign(name, directions) * excess.get(name, 0.0) for name, value in found.metrics.items()}
     return found.model_copy(update={"metrics": metrics})
 
 
 def _sign(metric: str, directions: Directions | None) -> int:
+    """Return 1 if a higher value of the metric is better, and -1 if a lower one is."""
     return -1 if is_lower_better(metric, directions) else 1

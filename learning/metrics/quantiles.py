@@ -22,7 +22,7 @@ class Ranges:
         return self
 
     def bounds(self, raw: Floats) -> Floats:
-        """Turn raw quantiles into predictions."""
+        """Turn the network's quantiles into predictions: shift each, clip it to the limits, and sort each row."""
         return np.sort((raw + self.shifts).clip(*self.limits), axis=1)
 
 
@@ -35,6 +35,7 @@ class QuantileTally(NumberTally):
     parts: tuple[tuple[Floats, Floats, Floats], ...]
 
     def metrics(self) -> Metrics:
+        """Add the pinball loss, and the share of the targets that lie between the lowest and highest quantile."""
         raw, targets, weights = self._rows
         levels = np.array(self.ranges.levels)
         above = targets[:, None] - self.ranges.bounds(raw)
@@ -46,6 +47,7 @@ class QuantileTally(NumberTally):
         return found
 
     def mistakes(self) -> Errors:
+        """Add for each quantile its level, the share of the targets at or below it, and its mean."""
         raw, targets, weights = self._rows
         bounds = self.ranges.bounds(raw)
         below = np.average(targets[:, None] <= bounds, axis=0, weights=weights)
@@ -54,6 +56,7 @@ class QuantileTally(NumberTally):
         return super().mistakes().model_copy(update={"quantiles": found})
 
     def best_tuning(self) -> Tuning:
+        """Find the shift for each quantile after which the right share of these rows' targets lies below it."""
         raw, targets, weights = self._rows
         return tuple(
             _conformal_shift(targets - each, weights, level)
@@ -61,10 +64,12 @@ class QuantileTally(NumberTally):
         )
 
     def under(self, tuning: Tuning) -> Self:
+        """Return the tally of the same rows with the quantiles shifted by `tuning`. An empty one changes nothing."""
         return replace(self, ranges=replace(self.ranges, shifts=tuning)) if tuning else self
 
     @property
     def _rows(self) -> tuple[Floats, Floats, Floats]:
+        """The raw quantiles, targets and weights of all rows, joined from the batches that were added up."""
         raw, targets, weights = map(np.concatenate, zip(*self.parts, strict=True))
         return raw, targets, weights
 

@@ -19,10 +19,12 @@ class Ranking:
 
     @classmethod
     def of(cls, scores: Floats, has_label: NDArray[np.bool_], weights: Floats) -> Self:
+        """Sort the rows by falling score, and sum the weight with and without the label down to each distinct score."""
         order = np.argsort(-scores, kind="stable")
+        # The last row of each run of equal scores.
         lasts = np.flatnonzero(np.diff(scores[order], append=-np.inf))
-        hits = (weights * has_label)[order].cumsum()[lasts]
-        false_alarms = (weights * ~has_label)[order].cumsum()[lasts]
+        hits = np.where(has_label, weights, 0.0)[order].cumsum()[lasts]
+        false_alarms = np.where(has_label, 0.0, weights)[order].cumsum()[lasts]
         return cls(scores[order][lasts], hits, false_alarms)
 
     def auc(self) -> float:
@@ -31,6 +33,7 @@ class Ranking:
         return float(doubled.sum() / (2 * self.hits[-1] * self.false_alarms[-1]))
 
     def average_precision(self) -> float:
+        """Compute the area under the precision-recall curve, as each precision times the gain in recall."""
         return float((np.diff(self.recalls, prepend=0) * self.precisions).sum())
 
     @property
@@ -40,10 +43,12 @@ class Ranking:
 
     @property
     def precisions(self) -> Floats:
+        """The precision with each distinct score as the threshold."""
         return self.hits / (self.hits + self.false_alarms)
 
     @property
     def recalls(self) -> Floats:
+        """The recall with each distinct score as the threshold."""
         return self.hits / float(self.hits[-1])
 
     def threshold_below(self, place: int) -> float:

@@ -34,6 +34,7 @@ def find_spans(codes: Integers, is_first: NDArray[np.bool_]) -> set[Span]:
     prefixes, types = codes.T
 
     def among(letters: str) -> NDArray[np.bool_]:
+        """Flag the tokens whose label starts with one of these letters, such as the B of B-PER."""
         return np.isin(prefixes, [ord(letter) for letter in letters])
 
     inside = ~among(OUTSIDE)

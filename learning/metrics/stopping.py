@@ -54,14 +54,18 @@ def best_tunings(tallies: Mapping[str, Tally]) -> dict[str, Tuning]:
 
 
 def tuned(tallies: Mapping[str, Tally], tunings: Mapping[str, Tuning]) -> dict[str, Tally]:
-    """Apply each task's tuning to its tally."""
+    """Return each task's tally as it would be with the thresholds or quantile shifts in its tuning."""
     return {task: tally.under(tunings.get(task, ())) for task, tally in tallies.items()}
 
 
 def half_scores(
     halves: Sequence[Mapping[str, Tally]], tunings: Mapping[str, Tuning], config: Config
 ) -> tuple[HalfScores, ...]:
-    """Score each half of the dev rows that has any. `tunings` were chosen on all rows."""
+    """Score each half of the dev rows, to estimate later how much choosing on dev flatters the metrics.
+
+    A tuning is a task's thresholds or shifts. A half's `score` uses those that it would pick itself, its `metrics` the
+    `tunings` that were picked on all rows, and `crossed` those of the other half.
+    """
     own = [best_tunings(half) for half in halves]
     return tuple(
         HalfScores(
@@ -75,11 +79,15 @@ def half_scores(
 
 
 def _with_skill(tallies: Mapping[str, Tally]) -> dict[str, Metrics]:
+    """Compute each task's metrics, its skill score among them."""
     return {task: metrics_with_skill(tally) for task, tally in tallies.items()}
 
 
 def _score(tallies: Mapping[str, Tally], config: Config) -> float | None:
-    """Compute `epoch_score`, or None if the last epoch is kept or no task has the monitored metric."""
+    """Average the tasks' skill, or the monitored metric, by task weight and so that higher is better.
+
+    Return None if the last epoch is kept anyway, or if no task has the monitored metric.
+    """
     if config.training.monitor == LAST_EPOCH:
         return None
     if config.training.monitor is None:
@@ -89,7 +97,9 @@ def _score(tallies: Mapping[str, Tally], config: Config) -> float | None:
         found = {task: tally.metrics() for task, tally in tallies.items() if chosen in ("", task)}
         sign = -1 if is_lower_better(metric, config.training.directions) else 1
         scores = {task: sign * metrics[metric] for task, metrics in found.items() if metric in metrics}
-    return fmean(scores.values(), [config.tasks[task].weight for task in scores]) if scores else None
+    if not scores:
+        return None
+    return fmean(scores.values(), [config.tasks[task].weight for task in scores])
 
 
 def judge(scores: Sequence[float | None], training: TrainingConfig, seconds: Sequence[float] = ()) -> Verdict:

@@ -47,7 +47,7 @@ class Mass:
 
     @property
     def effective_rows(self) -> float:
-        """Kish's count: so many rows of equal weight would say as much."""
+        """The number of rows of equal weight that would say as much as these: Kish's effective sample size."""
         return self.total * (self.total / self.squares)
 
 
@@ -63,6 +63,7 @@ class Agreement:
 
     @classmethod
     def of(cls, predictions: Floats, targets: Floats, weights: Floats) -> Self:
+        """Take the weighted sums from which the correlation of the predictions with the targets follows."""
         return cls(
             predictions=(predictions * weights).sum(axis=0),
             targets=(targets * weights).sum(axis=0),
@@ -72,6 +73,7 @@ class Agreement:
         )
 
     def __add__(self, other: Self) -> Self:
+        """Add up the sums of two sets of rows, field by field."""
         return type(self)(*(own + others for own, others in zip(astuple(self), astuple(other), strict=True)))
 
     def evidence(self, mass: Mass) -> float:
@@ -106,6 +108,7 @@ class Tally:
     rows: int
 
     def __add__(self, other: Self) -> Self:
+        """Add up the sums of two sets of rows, field by field."""
         return type(self)(*(getattr(self, field.name) + getattr(other, field.name) for field in fields(self)))
 
     def metrics(self) -> Metrics:
@@ -151,7 +154,7 @@ class Tally:
         return ()
 
     def under(self, tuning: Tuning) -> Self:
-        """Return the tally that the same rows would have under this tuning."""
+        """Return the tally that the same rows would have with the thresholds or quantile shifts in `tuning`."""
         return self
 
 

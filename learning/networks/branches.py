@@ -25,6 +25,7 @@ class Maxout(nn.Module):
     """The larger of each pair of neighbouring inputs."""
 
     def forward(self, pieces: Tensor) -> Tensor:
+        """Keep the larger of each pair of neighbouring values, which halves the last dimension."""
         return torch.maximum(pieces[..., 0::2], pieces[..., 1::2])
 
 
@@ -107,11 +108,12 @@ class TableBranch(Branch):
         self.width = widths[-1]
 
     def forward(self, examples: Examples, shared: Shared) -> Tensor:
+        """Run a table's rows through the task's own first layer, and then through the layers that tasks share."""
         hidden: Tensor = shared.trunk(self.entry(self.dropout(self.inputs(examples))))
         return hidden
 
     def passes(self, examples: Examples, device: torch.device) -> tuple[list[Examples], Tensor]:
-        """Cut the rows into batches of one size, padded with zeros.
+        """Cut the rows into batches of one size, padded with zeros. Also return where the real rows lie.
 
         Matrix kernels round by shape. With one shape, a row's outputs do not depend on the rows around it.
         """
@@ -125,6 +127,7 @@ class TableBranch(Branch):
 
 
 def _with_zero_rows(matrix: Tensor, count: int) -> Tensor:
+    """Append `count` rows of zeros to a matrix."""
     # PyTorch 2.6 cannot pad a matrix that has no columns.
     return torch.cat([matrix, matrix.new_zeros(count, matrix.shape[1])])
 
@@ -138,6 +141,10 @@ class TextBranch(Branch):
         self.width = sum(part.width for part in (shared.encoder, shared.bag) if part is not None)
 
     def forward(self, examples: Examples, shared: Shared) -> Tensor:
+        """Return a vector for each text: its mean n-gram vector, the encoder's mean state, or both side by side.
+
+        Where there are both, training often puts zeros in place of the encoder's part.
+        """
         parts = [shared.bag(self._task, examples)] if shared.bag else []
         if shared.encoder is not None:
             # Left to itself, the RNN learns the training texts by heart before the bag has learnt much.
@@ -159,13 +166,16 @@ class TagBranch(Branch):
         self.width = shared.encoder.width
 
     def forward(self, examples: Examples, shared: Shared) -> Tensor:
+        """Return the shared encoder's state of each token, after dropout."""
         assert shared.encoder is not None
         states: Tensor = self.dropout(shared.encoder(self._task, examples))
         return states
 
     def passes(self, examples: Examples, device: torch.device) -> tuple[list[Examples], Tensor]:
+        """Cut the sentences into batches by length, and return the index that restores the order of their tokens."""
         passes, places = super().passes(examples, device)
-        return passes, entries_of(examples["tokens.lengths"][places.argsort()], places)
+        lengths_as_run = examples["tokens.lengths"][places.argsort()]
+        return passes, entries_of(lengths_as_run, places)
 
 
 class DualBranch(TagBranch):
@@ -181,6 +191,7 @@ class DualBranch(TagBranch):
         self.width = widths[-1]
 
     def forward(self, examples: Examples, shared: Shared) -> Tensor:
+        """Return a vector for each token, from its own state and that of its head word. A head of -1 is the root."""
         states = super().forward(examples, shared)
         heads = examples["tokens.heads"]
         lengths = examples["tokens.lengths"]

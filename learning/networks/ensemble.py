@@ -46,6 +46,7 @@ class Ensemble(Network):
         return super().loss(task, outputs.flatten(0, -2), examples, custom)
 
     def tally(self, task: str, outputs: Tensor, examples: Examples) -> Tally:
+        """Tally the outputs against the targets, after averaging the members' outputs if each has its own."""
         return super().tally(task, outputs.mean(dim=0) if outputs.ndim == 3 else outputs, examples)
 
     @torch.no_grad()
@@ -65,11 +66,12 @@ class Ensemble(Network):
                 parameter.data = values
 
     def settle(self) -> None:
-        """Become the model to save, whose weights are the average."""
+        """Replace the weights with their moving average for good, and drop that buffer, before the model is saved."""
         self._take_average()
         del self.average
 
     def rate_scales(self) -> dict[Tensor, float]:
+        """Return the factors on the learning rate, with those for the input scales, embeddings and text layers."""
         scales = super().rate_scales()
         for inputs in self.modules():
             if not isinstance(inputs, MemberInput):
@@ -86,6 +88,7 @@ class Ensemble(Network):
         return scales
 
     def hidden_matrices(self) -> dict[Tensor, int]:
+        """Return the shared hidden weights, which the Muon optimizer steps, each with its number of members."""
         return {each.weight: each.members for each in self.shared.trunk if isinstance(each, MemberLinear)}
 
     def _averages(self) -> list[tuple[Tensor, Tensor]]:
@@ -94,6 +97,7 @@ class Ensemble(Network):
         return list(zip(parameters, views_of(self.average, parameters), strict=True))
 
     def _take_average(self) -> None:
+        """Put a copy of its moving average in the place of each parameter's values."""
         for parameter, average in self._averages():
             # The copy is aligned as a loaded model's weights are, and so rounds alike.
             parameter.data = average.clone()

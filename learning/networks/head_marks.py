@@ -19,7 +19,10 @@ _TOLERANCE = 1e-3
 
 
 def head_marks(network: Network) -> Marks:
-    """Record each task's outputs. A head that draws random numbers in evaluation, or refuses the rows, has none."""
+    """Record the outputs of each task's last layers on fixed inputs, to notice later if their code has changed.
+
+    A head that draws random numbers in evaluation, or refuses those inputs, is left out.
+    """
     marks = {}
     for task in network.tasks:
         layers = network.layers_of(task)
@@ -30,7 +33,7 @@ def head_marks(network: Network) -> Marks:
 
 
 def has_marks(network: Network, marks: Mapping[str, Sequence[float]]) -> bool:
-    """Whether the network's heads still give the recorded outputs."""
+    """Whether each task's head still gives the outputs on fixed inputs that `head_marks` recorded."""
     for task, wanted in marks.items():
         found = _probe(network.layers_of(task), seed=0)
         tolerance = _TOLERANCE * max(1, *map(abs, wanted))

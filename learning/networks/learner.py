@@ -66,7 +66,7 @@ class Learner(nn.Module):
         """React to an update of the weights. `step` counts a replica's steps in the run, from 0."""
 
     def changed_state(self) -> dict[str, Tensor]:
-        """Return the state that training has changed outside the flat vector."""
+        """Return the state that training has changed besides the parameters and buffers that replicas sync."""
         return {}
 
     def load_changed_state(self, state: Mapping[str, Tensor]) -> None:

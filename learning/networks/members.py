@@ -14,6 +14,7 @@ class MemberLinear(nn.Linear):
         self.members = members
 
     def forward(self, inputs: Tensor) -> Tensor:
+        """Apply each ensemble member's own weights to its own inputs, of the shape (members, rows, width)."""
         weights = self.weight.view(self.members, -1, self.in_features)
         return torch.baddbmm(self.bias.view(self.members, 1, -1), inputs, weights.mT)
 
@@ -28,5 +29,6 @@ class MemberHead(nn.Linear):
             self.weight.mul_(math.sqrt(members))
 
     def forward(self, inputs: Tensor) -> Tensor:
+        """Compute each ensemble member's outputs, and outside of training average them."""
         outputs = inputs @ self.weight.view(self.out_features, self.members, -1).permute(1, 2, 0) + self.bias
         return outputs if self.training else outputs.mean(dim=0)

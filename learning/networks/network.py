@@ -40,11 +40,15 @@ class TaskLayers(nn.Module):
         self.texts = text_layers(name, task, shared)
 
     def forward(self, examples: Examples, shared: Shared) -> Tensor:
+        """Compute the task's outputs: its branch, which uses the `shared` layers, and then its head."""
         outputs: Tensor = self.head(self.branch(examples, shared))
         return outputs
 
     def row_keys(self) -> dict[str, tuple[Sequence[object], ...]]:
-        """Name the rows of the head's last linear layer by their labels, if it has one row for each."""
+        """Name the label of each row of the head's last linear layer, so that a warm start can match the rows.
+
+        A layer that does not have one row for each label gets no names.
+        """
         linear = [(name, each) for name, each in self.head.named_modules(prefix="head") if isinstance(each, nn.Linear)]
         if not linear:
             return {}
@@ -74,6 +78,7 @@ class Network(Learner):
         self.own = nn.ModuleList(self._layers.values())
 
     def forward(self, task: str, examples: Examples) -> Tensor:
+        """Compute a task's outputs for training. A table's text columns add theirs to those of the other columns."""
         layers = self._layers[task]
         inputs = examples if layers.texts is None else layers.texts.other_columns(examples)
         outputs: Tensor = layers(inputs, self.shared)
@@ -85,6 +90,7 @@ class Network(Learner):
         return self._layers[task]
 
     def loss(self, task: str, outputs: Tensor, examples: Examples, custom: Loss | None = None) -> Tensor:
+        """Compute a batch's mean loss, with the user's `custom` function if there is one, or else the task's own."""
         if custom is None:
             return self._layers[task].decoder.loss(outputs, examples)
         target = target_of(examples).to(outputs.device)
@@ -94,6 +100,7 @@ class Network(Learner):
 
     @torch.no_grad()
     def infer(self, task: str, examples: Examples) -> Tensor:
+        """Compute a task's outputs in evaluation mode, a batch at a time, and return them on the CPU."""
         if self.training:
             self.eval()
         if not row_count(examples):
@@ -106,9 +113,11 @@ class Network(Learner):
     def infer_without_texts(self, task: str, examples: Examples) -> Tensor:
         """Infer the outputs, less what a table's text columns add to them."""
         passes, places = self._layers[task].branch.passes(examples, next(self.parameters()).device)
-        return torch.cat([self._layers[task](each, self.shared) for each in passes]).cpu().index_select(0, places)
+        outputs = torch.cat([self._layers[task](each, self.shared) for each in passes])
+        return outputs.cpu().index_select(0, places)
 
     def tally(self, task: str, outputs: Tensor, examples: Examples) -> Tally:
+        """Gather the sums and counts from which the task's metrics follow."""
         return self._layers[task].decoder.tally(outputs, examples)
 
     @torch.inference_mode()
@@ -117,10 +126,12 @@ class Network(Learner):
         return self._layers[task].decoder.predictions(self.infer(task, examples), examples)
 
     def parameters_by_name(self) -> dict[str, nn.Parameter]:
+        """Return the parameters under names that start with `shared`, or with the name of their task."""
         owners = [("shared", self.shared), *self._layers.items()]
         return {f"{owner}.{name}": each for owner, part in owners for name, each in part.named_parameters()}
 
     def rate_scales(self) -> dict[Tensor, float]:
+        """Return the factors on the learning rate for n-gram vectors and for a pretrained encoder."""
         scales: dict[Tensor, float] = {}
         for layers in self._layers.values():
             if layers.texts is not None:
@@ -138,6 +149,7 @@ def checked_factory(factory: Callable[..., object], name: str) -> Factory:
     """Wrap the user's factory, so that it raises an `InputError` unless its module maps the right shapes."""
 
     def build(inputs: int, outputs: int) -> nn.Module:
+        """Call the user's factory, and try its module on two rows of zeros to check the shape of its outputs."""
         wanted = f"It must return a torch.nn.Module that maps (rows, {inputs}) to (rows, {outputs})."
         try:
             module = factory(inputs, outputs)

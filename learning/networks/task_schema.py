@@ -31,10 +31,12 @@ class TaskSettings(Record):
 
     @property
     def kind(self) -> TaskType:
+        """The description of the task's type, which names its kinds of inputs and of target."""
         return TASK_TYPES[self.type]
 
     @property
     def sole_text(self) -> str | None:
+        """The text column, if that is the task's only input. A task's config has a property of the same name."""
         return self.text
 
     @classmethod

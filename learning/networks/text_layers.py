@@ -33,6 +33,7 @@ class NoOtherColumns(Branch):
         return examples["numbers"].new_zeros(examples["numbers"].shape[0], 1)
 
     def passes(self, examples: Examples, device: torch.device) -> tuple[list[Examples], Tensor]:
+        """Return all rows as one batch, with an index that leaves their order as it is."""
         return [{"numbers": examples["numbers"].to(device)}], torch.arange(row_count(examples))
 
 
@@ -48,6 +49,7 @@ class TextLayers(nn.Module):
             self.head.bias.copy_(task.target.first_outputs())
 
     def vectors(self, examples: Examples, shared: Shared) -> Tensor:
+        """Compute one vector for the texts of each row."""
         raise NotImplementedError
 
     def forward(self, examples: Examples, shared: Shared) -> Tensor:
@@ -55,6 +57,7 @@ class TextLayers(nn.Module):
         return outputs
 
     def infer(self, examples: Examples, shared: Shared) -> Tensor:
+        """Compute what the texts add to the outputs, in batches, and return that on the CPU."""
         raise NotImplementedError
 
     def other_columns(self, examples: Examples) -> Examples:
@@ -62,9 +65,11 @@ class TextLayers(nn.Module):
         return {name: moved(each, self.head.weight.device) for name, each in examples.items() if "." not in name}
 
     def row_keys(self) -> dict[str, tuple[Sequence[object], ...]]:
+        """Name the label of each row of the head, so that a warm start can match the rows."""
         return {f"head.{tensor}": (self._labels,) for tensor in ("weight", "bias")}
 
     def rate_scales(self) -> dict[Tensor, float]:
+        """Return a factor on the learning rate, for the parameters that have one."""
         return {}
 
 
@@ -115,6 +120,7 @@ class NgramLayers(TextLayers):
         return outputs
 
     def row_keys(self) -> dict[str, tuple[Sequence[object], ...]]:
+        """Name what each row of the head and of the n-gram table stands for, so that a warm start can match them."""
         return super().row_keys() | {"ngrams": (self._keys,)}
 
     def rate_scales(self) -> dict[Tensor, float]:
@@ -129,10 +135,12 @@ class EncoderLayers(TextLayers):
         super().__init__(name, task, shared.encoder.width)
 
     def vectors(self, examples: Examples, shared: Shared) -> Tensor:
+        """Return the pretrained encoder's mean state for the texts of each row."""
         assert shared.encoder is not None
         return shared.encoder.summary(self._task, examples)
 
     def infer(self, examples: Examples, shared: Shared) -> Tensor:
+        """Compute the outputs in batches of texts of similar length, and return them on the CPU in the rows' order."""
         order = examples["pieces.lengths"].argsort(stable=True)
         passes = (self(take(examples, rows), shared) for rows in order.split(_SEQUENCES_PER_PASS))
         return torch.cat(list(passes)).cpu()[order.argsort()]

@@ -23,6 +23,7 @@ class Transfer:
     untouched: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
+        """Say how many values were copied from the earlier model, and which layers grew or got none."""
         parts = [f"kept {self.kept:,} of {self.kept + self.fresh:,} values"]
         if self.grown:
             parts.append(f"grew {', '.join(self.grown)}")
@@ -37,8 +38,10 @@ def transfer_weights(old: Network, new: Network, ancestors: Mapping[str, str]) -
     report = Transfer()
     for (task, name), (tensor, keys) in _by_owner(new).items():
         old_task = None if task is None else ancestors.get(task, "")
-        source = sources.get((old_task, name))
-        copied = _copy(*source, tensor, keys) if source else 0
+        copied = 0
+        if (old_task, name) in sources:
+            old_tensor, old_keys = sources[old_task, name]
+            copied = _copy(old_tensor, old_keys, tensor, keys)
         report.kept += copied
         report.fresh += tensor.numel() - copied
         owner = "shared" if task is None else task
@@ -51,7 +54,11 @@ def transfer_weights(old: Network, new: Network, ancestors: Mapping[str, str]) -
 
 
 def _copy(source: Tensor, source_keys: Keys, target: Tensor, target_keys: Keys) -> int:
-    """Copy the values whose keys both tensors have, and return how many those are."""
+    """Copy the values that stand for the same thing in both tensors, and return how many those are.
+
+    The keys say what each position of a leading dimension stands for, such as a word or a label. With no keys, the
+    whole tensor is copied if its shape is the same.
+    """
     keyed = len(target_keys)
     if len(source_keys) != keyed or source.shape[keyed:] != target.shape[keyed:]:
         return 0
@@ -69,7 +76,7 @@ def _copy(source: Tensor, source_keys: Keys, target: Tensor, target_keys: Keys) 
 
 
 def _by_owner(network: Network) -> dict[tuple[str | None, str], tuple[Tensor, Keys]]:
-    """List each tensor with its keys, under its task's name, or under None if it is shared.
+    """Map (task, name) to each tensor and what its rows stand for. The task of a shared tensor is None.
 
     A task's position may differ between models, so the names in a state dict would not do.
     """

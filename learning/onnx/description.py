@@ -90,7 +90,8 @@ def _details(features: object, graph: Graph) -> dict[str, Any]:
 
 
 @_details.register
-def _(features: Features, graph: Graph) -> dict[str, Any]:
+def _table_details(features: Features, graph: Graph) -> dict[str, Any]:
+    """Describe how a table's rows are passed, with the names, date parts and levels of its columns."""
     zones = {each.name: graph.schema.settings.read.timezone or each.zone for each in features.readings.dates}
     return {
         "rows": {
@@ -110,8 +111,9 @@ def _(features: Features, graph: Graph) -> dict[str, Any]:
 
 
 @_details.register
-def _(features: TextTableFeatures, graph: Graph) -> dict[str, Any]:
-    details = _details.dispatch(Features)(features, graph)
+def _text_table_details(features: TextTableFeatures, graph: Graph) -> dict[str, Any]:
+    """Describe a table's inputs, and add the n-gram vocabularies or the tokenizer of its text columns."""
+    details = _table_details(features, graph)
     if features.subwords is None:
         columns = [{"name": each.name, "vocabulary": each.ngrams} for each in features.texts]
         return details | {"texts": {"columns": columns, "pattern": WORD.pattern}}
@@ -120,11 +122,12 @@ def _(features: TextTableFeatures, graph: Graph) -> dict[str, Any]:
         "empty if missing. Of several columns, each has a line, which starts with its name, a colon and a space."
     )
     rows = details["rows"] | {"holds": holds, "texts": [each.name for each in features.texts]}
-    return details | _details(features.subwords, graph) | {"rows": rows}
+    return details | _subword_details(features.subwords, graph) | {"rows": rows}
 
 
 @_details.register
-def _(features: WordFeatures, graph: Graph) -> dict[str, Any]:
+def _word_details(features: WordFeatures, graph: Graph) -> dict[str, Any]:
+    """Describe how a text or a sentence is passed to the built-in encoder, with each vocabulary."""
     rows = _one_at_a_time(graph)
     if graph.schema.settings.text:
         rows["holds"] += " Its tokens are the Unicode matches of `pattern`, or one empty token if there are none."
@@ -133,7 +136,8 @@ def _(features: WordFeatures, graph: Graph) -> dict[str, Any]:
 
 
 @_details.register
-def _(features: SubwordFeatures, graph: Graph) -> dict[str, Any]:
+def _subword_details(features: SubwordFeatures, graph: Graph) -> dict[str, Any]:
+    """Describe how a text is passed to a pretrained encoder, with its tokenizer and the size of its windows."""
     window = graph.shared.encoder.window  # type: ignore[union-attr]
     pieces = features.model_dump(include={"opening", "closing", "filler"})
     pieces |= {"window": window, "stride": max(window // 2, 1), "tokenizer": json.loads(features.tokenizer)}  # type: ignore[operator]

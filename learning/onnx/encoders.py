@@ -27,9 +27,11 @@ class OneBag(nn.Module):
         self.axes = {"ngrams": {0: "ngrams"}}
 
     def feeds(self, examples: Examples) -> Examples:
+        """Pick the graph's input, the n-gram ids, out of one encoded text."""
         return {"ngrams": examples["ngrams.ids"]}
 
     def forward(self, task: str, feeds: Examples) -> Tensor:
+        """Average the vectors of the text's known n-grams, as a single row."""
         known = (feeds["ngrams"] != UNKNOWN).float()[:, None]
         mean: Tensor = (self.ngrams(task, feeds["ngrams"]) * known).sum(dim=0, keepdim=True) / known.sum().clamp(min=1)
         return mean
@@ -45,9 +47,11 @@ class OneSentence(nn.Module):
         self.axes = {name: {0: "tokens"} for name in names if name in features.vocabularies}
 
     def feeds(self, examples: Examples) -> Examples:
+        """Return no further graph inputs, since the encoded tokens serve as they are."""
         return {}
 
     def forward(self, task: str, feeds: Examples) -> Tensor:
+        """Return a state for each token of one sentence, as `RecurrentEncoder.forward` does, but in ONNX's RNNs."""
         encoder = self.encoder
         unknown = torch.full_like(feeds["words"], UNKNOWN)
         parts = [table(task, feeds.get(name, unknown)) for name, table in encoder.tables.items()]
@@ -72,22 +76,27 @@ class OneText(nn.Module):
         self.axes = {"pieces": {0: "windows", 1: "pieces"}, "kept": {0: "tokens"}}
 
     def feeds(self, examples: Examples) -> Examples:
+        """Make the graph's inputs for one text: its windows of subword ids, and the places to read states from."""
         ids, kept = self.encoder.windows(examples)
         places = torch.tensor([window * len(ids[0]) + position for window, position in kept])
         return {"pieces": torch.stack(ids), "kept": places[examples.get("tokens.pieces", slice(None))]}
 
     def forward(self, task: str, feeds: Examples) -> Tensor:
+        """Run the transformer over the windows, and return the states at the places in `kept`."""
         states: Tensor = self.encoder.transformer(input_ids=feeds["pieces"]).last_hidden_state
         return states.flatten(0, 1).index_select(0, feeds["kept"])
 
 
 def _both_ways(rnn: BidirectionalRnn, steps: Tensor, lengths: Tensor | None) -> list[tuple[Tensor, Tensor]]:
-    """Run the forward and the backward stack."""
+    """Run an RNN forward and backward in ONNX operators. Each gives its states at every step, and its last."""
     return [_run(rnn.ahead, "forward", steps, lengths), _run(rnn.back, "reverse", steps, lengths)]
 
 
 def _run(stack: Any, direction: str, steps: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Return the top layer's state at every step, and its last. PyTorch's own export would fix the number of steps."""
+    """Run a PyTorch LSTM or GRU as ONNX operators, and return the top layer's state at every step, and its last.
+
+    PyTorch's own export would fix the number of steps. ONNX orders the gates otherwise, so the weights are reordered.
+    """
     gates, attributes = _OPERATORS[stack.mode]
     size = stack.hidden_size
     length, rows, _ = steps.shape

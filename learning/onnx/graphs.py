@@ -49,9 +49,11 @@ class Graph(nn.Module):
         raise NotImplementedError
 
     def forward(self, *inputs: Tensor) -> Tensor:
+        """Compute the exported graph's output from its inputs, which come in the order of `axes`."""
         return self.finish(self.outputs(dict(zip(self.axes, inputs, strict=True))))
 
     def finish(self, outputs: Tensor) -> Tensor:
+        """Turn the head's outputs into what the graph returns, such as probabilities or unscaled numbers."""
         return self.schema.target.finish(outputs)
 
 
@@ -66,6 +68,7 @@ class TableGraph(Graph):
         self.axes = {name: {0: "rows"} for name, columns in kinds.items() if columns}
 
     def feeds(self, table: pa.Table) -> Feeds:
+        """Make the graph's inputs from a table's rows, without any input that has no columns."""
         feeds = self.table_feeds(table)
         return {name: feeds[name] for name in self.axes}
 
@@ -77,6 +80,7 @@ class TableGraph(Graph):
         }
 
     def outputs(self, feeds: Feeds) -> Tensor:
+        """Scale and rank the raw numbers within the graph, and run the task's layers on them and the categories."""
         examples = dict(feeds)
         if "numbers" in feeds:
             examples |= {"numbers": self._scaled(feeds["numbers"]), "ranks": self._ranks(feeds["numbers"])}
@@ -135,6 +139,7 @@ class SentenceGraph(Graph):
             self.axes["heads"] = {0: "tokens"}
 
     def feeds(self, table: pa.Table) -> Feeds:
+        """Encode one text or sentence, and return the ids that the graph takes, by input name."""
         examples: Examples = self.schema.features.encode(table)
         feeds = {name.removeprefix("tokens."): tensor for name, tensor in examples.items()}
         for part in self.parts.values():
@@ -142,6 +147,7 @@ class SentenceGraph(Graph):
         return {name: feeds[name].long() for name in self.axes}
 
     def outputs(self, feeds: Feeds) -> Tensor:
+        """Compute the head's outputs: a row for each token of a sentence, or one row for a whole text."""
         states = [part(self.task, feeds) for part in self.parts.values()]
         if not self.schema.settings.kind.inputs.is_sentence:
             states = [each.mean(dim=0, keepdim=True) for each in states]

@@ -27,9 +27,11 @@ class PredictGraph(nn.Module):
         return feeds
 
     def outputs(self, batch: Any) -> dict[str, Tensor]:
+        """Call the module's `predict`, and keep the output columns that are tensors."""
         return {name: each for name, each in self.learner.predict(batch).items() if isinstance(each, Tensor)}
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        """Put the input tensors in the places of those in the example batch, and return the predicted tensors."""
         given = iter(inputs)
         batch = mapped(self._batch, lambda leaf: next(given) if isinstance(leaf, Tensor) else leaf)
         return tuple(self.outputs(batch).values())

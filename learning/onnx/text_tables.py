@@ -32,6 +32,7 @@ class TextTableGraph(TableGraph):
         return of_texts + constant
 
     def _other_feeds(self, table: pa.Table) -> Feeds:
+        """Make the graph's inputs for the columns that are not texts."""
         return {name: each for name, each in self.table_feeds(table).items() if name in self._other_inputs}
 
 
@@ -43,6 +44,7 @@ class NgramTableGraph(TextTableGraph):
         self.axes["texts"] = {0: "rows", 2: "ngrams"}
 
     def feeds(self, table: pa.Table) -> Feeds:
+        """Make the graph's inputs, with the texts as n-gram ids padded to the shape (rows, columns, n-grams)."""
         examples = self.features.encode_texts(table)
         counts = examples["ngram_counts"]
         padded, _ = pad_rows(examples["tokens.ngrams"].long(), counts.flatten())
@@ -51,6 +53,7 @@ class NgramTableGraph(TextTableGraph):
         return self._other_feeds(table) | {"texts": torch.nn.functional.pad(ids, (0, 2))}
 
     def outputs(self, feeds: Feeds) -> Tensor:
+        """Add up the outputs of the texts' n-grams and those of the other columns."""
         assert isinstance(self.layers.texts, NgramLayers)
         return self._with_others(self.layers.texts.on_padded_ids(feeds["texts"]), feeds)
 
@@ -65,9 +68,11 @@ class EncoderTableGraph(TextTableGraph):
         self.axes = {name: {} for name in self.axes} | self.text.axes
 
     def feeds(self, table: pa.Table) -> Feeds:
+        """Make the graph's inputs for one row: its other columns, and its texts as windows of subword ids."""
         return self._other_feeds(table) | self.text.feeds(self.features.encode_texts(table))
 
     def outputs(self, feeds: Feeds) -> Tensor:
+        """Add up the outputs for the text's mean encoder state and those of the other columns."""
         assert self.layers.texts is not None
         mean_state = self.text(self.task, feeds).mean(dim=0, keepdim=True)
         return self._with_others(self.layers.texts.head(mean_state), feeds)

@@ -53,6 +53,7 @@ def as_inputs(rows: pa.Table, features: Features) -> pa.Table:
 
 
 def _as_numbers(values: pa.ChunkedArray) -> np.ndarray:
+    """Cast a column to floats, with NaN for any value that is no number."""
     return np.asarray(pd.to_numeric(values.to_numpy(), errors="coerce"), dtype=np.float64)
 
 

@@ -51,7 +51,10 @@ class RowOrder(Record):
 
     @classmethod
     def of(cls, earlier: pa.ChunkedArray, later: pa.ChunkedArray, rows: int) -> Self:
-        """Measure a column's order. `later` is a sample of its `rows`, and `earlier` has the row before each."""
+        """Measure how alike a column's neighbouring rows are.
+
+        `later` is a sample of the column, which has `rows` values in all, and `earlier` has the value before each.
+        """
         both = pa.concat_arrays([earlier.combine_chunks(), later.combine_chunks()])
         missing = np.asarray(both.is_null(nan_is_null=True)).reshape(2, -1)
         filled = ~missing.any(axis=0)
@@ -110,6 +113,7 @@ class Distribution(Record):
 
     @classmethod
     def of(cls, column: pa.ChunkedArray, order: RowOrder | None = None) -> Self:
+        """Summarise a column: the shares of its commonest values if it is text, or else its quantiles and extremes."""
         if pa.types.is_string(column.type):
             levels = LevelCounts()
             levels.add(canonical(column.combine_chunks()))
@@ -157,10 +161,11 @@ class Profile(Record):
 
     @property
     def columns(self) -> dict[str, Distribution]:
+        """The distribution of the target and of each input, by name."""
         return {TARGET: self.target, **self.inputs}
 
     def in_the_order_of(self, other: "Profile") -> Self:
-        """Return a copy whose columns have the `RowOrder` that they have in `other`."""
+        """Return a copy in which each column's `order`, how alike neighbouring rows are, is taken from `other`."""
         orders = {name: each.order for name, each in other.columns.items()}
         columns = {name: each.model_copy(update={"order": orders.get(name)}) for name, each in self.columns.items()}
         return self.model_copy(update={"target": columns.pop(TARGET), "inputs": columns})
@@ -218,12 +223,14 @@ class Profiler:
         self._earlier: list[pa.Table] = []
 
     def add(self, block: pa.Table) -> None:
+        """Sample rows from a block at random, and keep the row before each too, to measure how alike neighbours are."""
         picked = np.flatnonzero(self._random.random(len(block)) < rows_that_fit(block) / self._rows)
         self._sample.append(block.take(picked))
         self._earlier.append(block.take(np.abs(picked - 1).clip(max=len(block) - 1)))
 
     @property
     def has_rows(self) -> bool:
+        """Whether any row has been sampled."""
         return any(map(len, self._sample))
 
     def profile(self, unlabelled: int = 0) -> Profile:
@@ -241,5 +248,6 @@ class Profiler:
         return Profile(rows=self._rows, target=inputs.pop(TARGET), inputs=inputs, unlabelled=unlabelled)
 
     def _columns_of(self, blocks: list[pa.Table]) -> dict[str, pa.ChunkedArray]:
+        """Join sampled blocks of rows, and return the columns that a profile describes, by name."""
         rows = with_named_numbers(pa.concat_tables(blocks), self._numbers)
         return described_columns(rows, is_text=self._is_text)

@@ -38,10 +38,12 @@ class RowSample:
 
     @property
     def rows(self) -> pa.Table:
+        """The sample of all rows that have been added."""
         self._draw()
         return self._rows
 
     def add(self, table: pa.Table) -> None:
+        """Offer a block of rows to the sample. It is drawn from only when the next comes, or `rows` is read."""
         if len(table):
             self._draw()
             self._waiting = table

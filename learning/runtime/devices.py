@@ -25,6 +25,7 @@ _IS_PRESENT: dict[str, Callable[[], bool]] = {
 
 
 def is_present(device: Device) -> bool:
+    """Whether this machine has the device. `auto` can always fall back on the CPU."""
     return device == "auto" or _IS_PRESENT[device]()
 
 
@@ -115,6 +116,7 @@ def batch_on(batch: Any, device: torch.device) -> Any:
         return callable(getattr(type(part), "to", None))
 
     def move(part: Any) -> Any:
+        """Move a tensor, or an object with a method `to`, to the device. Leave anything else as it is."""
         if isinstance(part, Tensor):
             return moved(part, device)
         if moves_itself(part):

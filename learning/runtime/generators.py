@@ -20,7 +20,7 @@ _holders: list[int] = []
 
 
 def seed_generators(seed: int, device: torch.device | None = None) -> None:
-    """Seed PyTorch, NumPy and Python. It spares `torch.manual_seed`, which is too slow to call at each step."""
+    """Seed PyTorch, NumPy and Python. It avoids `torch.manual_seed`, which is too slow to call at each step."""
     torch.default_generator.manual_seed(seed)
     if device and device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
@@ -57,6 +57,7 @@ def _by_thread(name: str) -> Callable[..., Any]:
     """Wrap a function of `random`, so that threads which do not hold the generators draw from the spare one."""
 
     def draw(*arguments: Any, **options: Any) -> Any:
+        """Draw from the global generator, or from the spare one while another thread has reserved that."""
         if _holders and threading.get_ident() not in _holders:
             return getattr(_spare, name)(*arguments, **options)
         return _RANDOM_FUNCTIONS[name](*arguments, **options)

@@ -24,6 +24,7 @@ class Linear(nn.Linear):
     """A linear layer whose large training steps use oneDNN where that is quicker."""
 
     def forward(self, inputs: Tensor) -> Tensor:
+        """Apply the layer, through oneDNN if this is a large training step on a CPU where that is quicker."""
         is_large = inputs.numel() * self.out_features >= _LEAST_PRODUCTS
         if self.training and is_large and inputs.is_cpu and prefers_onednn() and not torch.is_autocast_enabled("cpu"):
             return functional.linear(inputs.to_mkldnn(), self.weight, self.bias).to_dense()

@@ -24,7 +24,7 @@ _DOWNLOAD_FOLDERS = ("XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "TORCH_HOME", 
 
 @contextmanager
 def noting_reads(paths: set[Path], known: Container[Path] = ()) -> Iterator[None]:
-    """Add to `paths` each other file of the user's that this thread opens within, and does not write."""
+    """Add to `paths` the user's data files that this thread only reads within the block, except `known` ones."""
     _listen()
     opened: dict[Path, bool] = {}
     token = _opened.set(opened)
@@ -36,9 +36,11 @@ def noting_reads(paths: set[Path], known: Container[Path] = ()) -> Iterator[None
 
 
 def named_files(sources: Iterable[Path]) -> Iterator[Path]:
-    """Yield the files in a native format that these sources name, beside themselves or from the working directory.
+    """Yield the possible paths of data files, such as .parquet or .pt, that string literals in these sources name.
 
-    A folder's name and a file's may be written apart, and a pretrained model's folder stands for its weights.
+    Libraries open such files in native code, where Python does not see it. They are looked for beside each source and
+    in the working directory. A folder's name and a file's may be written apart, and a pretrained model's folder stands
+    for its weights.
     """
     for source in sources:
         if source.suffix != ".py":
@@ -91,6 +93,7 @@ def hash_file(path: Path) -> str:
 
 @lru_cache(maxsize=1024)
 def _hash(path: Path, changed: int, size: int) -> str:
+    """Hash a file's content. `changed` and `size` are only part of the cache's key, so an edit is read anew."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -105,6 +108,7 @@ def _listen() -> None:
     """Install the audit hook that records opened files for `noting_reads`, once in a process."""
 
     def note(event: str, arguments: tuple[Any, ...]) -> None:
+        """Record the path of a file that is being opened, and whether it has ever been opened for writing."""
         if event != "open":
             return
         opened = _opened.get()

@@ -19,7 +19,10 @@ _MAPPINGS: dict[str, Callable[[dict[Any, Any]], Any]] = {"dict": dict, "OrderedD
 
 
 def outline_of(tree: Any, note: Callable[[Tensor], Any]) -> Any:
-    """Turn a tree into JSON values, with what `note` gives for each tensor. Raise TypeError for an unknown type."""
+    """Turn nested containers into JSON values, in which `note(tensor)` stands for each tensor.
+
+    Anything but a plain value becomes [kind, content], which `tree_of` reads back. An unknown type raises TypeError.
+    """
     kind = type(tree).__name__
     if tree is None or type(tree) in (bool, int, float, str):
         return tree
@@ -102,6 +105,7 @@ def pack_tree(tree: Any, prefix: str = "", *, copy: bool = True) -> dict[str, Te
     tensors: dict[str, Tensor] = {}
 
     def note(tensor: Tensor) -> int:
+        """Store a tensor under the next number, and return that number for the outline."""
         tensors[f"{prefix}{len(tensors)}"] = tensor.detach().to_dense().to("cpu", copy=copy)
         return len(tensors) - 1
 

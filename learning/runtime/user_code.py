@@ -70,7 +70,7 @@ def hash_sources(files: Mapping[str, Path]) -> str:
 
 
 def keep_searching(folder: str | None) -> None:
-    """Let methods import helpers from this folder once they run. It replaces the folder of the project before."""
+    """Keep a project's folder on `sys.path`, in place of any earlier one, for imports within the user's methods."""
     sys.path[:] = [each for each in sys.path if not isinstance(each, _Searched)]
     if folder:
         sys.path.append(_Searched(folder))

@@ -79,7 +79,7 @@ class Target(Record):
         return self
 
     def check_dev_rows(self, chunks: Iterable[Examples], key: str) -> None:
-        """Refuse dev rows that it cannot be tuned on. `key` is the task's."""
+        """Refuse dev rows on which the thresholds or quantiles cannot be chosen. `key` names the task in messages."""
 
     def doubts(self, dev_rows: int, key: str) -> list[str]:
         """Warn of what cannot be tuned reliably on so few dev rows."""
@@ -91,7 +91,7 @@ class Target(Record):
         return False
 
     def tuned(self, tuning: Tuning) -> Self:
-        """Return a copy with the tuning that its tally's `best_tuning` chose."""
+        """Return a copy with the thresholds or quantile shifts that were chosen on the dev rows."""
         return self
 
     def metrics_unlike(self, other: "Target") -> tuple[str, ...]:
@@ -105,7 +105,7 @@ class Target(Record):
 
     @property
     def threshold_setting(self) -> object:
-        """The goal or the number that it was given, if any."""
+        """The task's `threshold` setting, as a goal or a number, or None if it has none."""
         return None
 
     def thresholds(self) -> dict[str, float]:

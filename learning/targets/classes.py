@@ -51,10 +51,12 @@ class ClassTarget(Target):
 
     @property
     def metric_names(self) -> list[str]:
+        """The names of the metrics that a tally will give. Only two classes have AUC and average precision."""
         ranked = ["auc", "average_precision"] if len(self.labels) == 2 else []
         return ["loss", "accuracy", "f1", "precision", "recall", *ranked]
 
     def as_configured(self, config: Config, task: str) -> Self:
+        """Return a copy with the task's `positive` and `threshold` settings. Refuse them for over two classes."""
         settings = config.tasks[task]
         key = f"tasks.{task}"
         if len(self.labels) > 2:
@@ -77,6 +79,7 @@ class ClassTarget(Target):
         )
 
     def check_dev_rows(self, chunks: Iterable[Examples], key: str) -> None:
+        """Refuse dev rows that lack a class, if the user's goal for the threshold has to be met on them."""
         if self.goal is None or self.goal.metric == "macro_f1":
             return
         present = {label for chunk in chunks for label in chunk["target"].unique().tolist()}
@@ -89,12 +92,16 @@ class ClassTarget(Target):
 
     @property
     def is_tuned_on_dev(self) -> bool:
+        """Whether the threshold is chosen on the dev rows, to meet a goal."""
         return self.goal is not None
 
     def tuned(self, tuning: Tuning) -> Self:
-        return self.model_copy(update={"threshold": tuning[0], "positive": int(tuning[1])})
+        """Return a copy with the threshold and the positive class that were chosen on the dev rows."""
+        threshold, positive = tuning
+        return self.model_copy(update={"threshold": threshold, "positive": int(positive)})
 
     def metrics_unlike(self, other: Target) -> tuple[str, ...]:
+        """Name the metrics that cannot be compared with the other target's, if its positive class is another."""
         is_alike = isinstance(other, ClassTarget) and self._positive_label == other._positive_label
         return () if is_alike else ("precision", "recall", "average_precision")
 
@@ -103,14 +110,17 @@ class ClassTarget(Target):
         return self.goal or self.threshold
 
     def thresholds(self) -> dict[str, float]:
+        """Map the positive label to the probability from which it is predicted, if there is a threshold."""
         return {} if self.threshold is None else {self.labels[self.rule.positive]: self.threshold}
 
     @property
     def rule(self) -> Rule:
+        """The rule that picks a class from the probabilities. The positive class is the second, unless it is set."""
         return Rule(1 if self.positive is None else self.positive, self.threshold, self.goal)
 
     @property
     def _positive_label(self) -> str | None:
+        """The positive one of two labels, or None if there are more."""
         return self.keys[self.rule.positive].as_py() if len(self.labels) == 2 else None
 
     def _position_of(self, label: str, key: str) -> int:
@@ -127,6 +137,7 @@ class ClassTarget(Target):
 
     @cached_property
     def keys(self) -> pa.Array:
+        """The labels in their canonical spelling, in which 1.0 is 1, for matching them between models."""
         return canonical(pa.array(self.labels, pa.string()))
 
     @cached_property
@@ -135,31 +146,39 @@ class ClassTarget(Target):
 
     @cached_property
     def _written(self) -> pa.Array:
+        """The labels as the training data spelt them, as an Arrow array."""
         return pa.array(self.labels, pa.string())
 
     def unseen(self, values: pa.ChunkedArray) -> tuple[int, list[str]]:
+        """Return the number of rows, and the label of each row whose class training never saw."""
         known = pc.is_in(spelt_as(values.combine_chunks(), self._written), self._written)
         return len(values), list(values.filter(pc.invert(known)).to_pylist())
 
     def for_scoring(self, values: pa.ChunkedArray) -> Examples:
+        """Encode each label as the position of its class, or as a negative id if training never saw it."""
         return {"target": label_ids(spelt_as(values.combine_chunks(), self._written), self._written)}
 
     def finish(self, outputs: Tensor) -> Tensor:
+        """Turn logits into class probabilities."""
         return outputs.softmax(dim=1)
 
     def decoder(self, *, viterbi: bool) -> Self:
+        """Return the target itself, which has the loss, tally and predictions, and no weights to train."""
         return self
 
     def loss(self, outputs: Tensor, examples: Examples) -> Tensor:
+        """Compute the mean cross-entropy, weighted by row if the rows have weights."""
         labels = moved(examples["target"], outputs.device)
         if "weight" not in examples:
             return functional.cross_entropy(outputs, labels)
         return weighted_mean(functional.cross_entropy(outputs, labels, reduction="none"), examples)
 
     def tally(self, outputs: Tensor, examples: Examples) -> Tally:
+        """Gather the sums and counts for the metrics, from logits and the true classes."""
         return ClassTally.of(_probabilities(outputs), examples["target"].numpy(), weights_of(examples), self.rule)
 
     def predictions(self, outputs: Tensor, examples: Examples) -> dict[str, pa.Array]:
+        """Make the column `prediction`, and a column `probability_LABEL` for each class."""
         probabilities = _probabilities(outputs)
         columns = probability_columns(self._typed_labels, probabilities)
         return {"prediction": self._typed_labels.take(self.rule.choices(probabilities)), **columns}
@@ -178,6 +197,7 @@ class ClassFitter(Fitter):
         self._levels.add(values)
 
     def target(self) -> ClassTarget:
+        """Build the target from the classes seen. Refuse values that are too varied, are lists, or are all the same."""
         written = [*self._inherited, *self._levels.counts]
         if len(written) > MOST_LEVELS or self._levels.rarely_repeats:
             raise InputError(
@@ -256,4 +276,5 @@ def label_ids(labels: pa.Array, known: pa.Array) -> Tensor:
 
 
 def _probabilities(outputs: Tensor) -> Floats:
+    """Turn logits into class probabilities, in float64."""
     return outputs.double().softmax(dim=1).numpy()

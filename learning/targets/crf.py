@@ -20,7 +20,10 @@ class Crf(nn.Module):
         self.last = nn.Parameter(torch.zeros(len(labels)))
 
     def log_likelihood(self, scores: Tensor, labels: Tensor, lengths: Tensor) -> Tensor:
-        """Sum the log-likelihood of the labels over the sentences. `labels` and `lengths` are on the host."""
+        """Sum the log-likelihood of the labels over the sentences. `labels` and `lengths` are on the host.
+
+        It is the score of the true path of labels, less the log of the sum over all paths by the forward algorithm.
+        """
         firsts = starts_of(lengths)
         follows = positions_within(lengths)[1:] > 0
         pairs = (labels[:-1] * len(self._labels) + labels[1:])[follows]
@@ -55,10 +58,12 @@ class Crf(nn.Module):
         return torch.stack(path[::-1], dim=1)[torch.arange(len(steps)) < lengths[:, None]]
 
     def row_keys(self) -> dict[str, tuple[Sequence[object], ...]]:
+        """Name the label of each row and column of the weights, so that a warm start can match them."""
         return {"transitions": (self._labels, self._labels), "first": (self._labels,), "last": (self._labels,)}
 
     @staticmethod
     def _steps(scores: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """Pad the scores to (steps, sentences, labels), and mark at each step the sentences that have not ended."""
-        steps = pad_rows(scores, lengths)[0]
-        return steps, (torch.arange(len(steps))[:, None] < lengths)[:, :, None].to(scores.device)
+        steps, _ = pad_rows(scores, lengths)
+        is_going = torch.arange(len(steps))[:, None] < lengths
+        return steps, is_going[:, :, None].to(scores.device)

@@ -59,13 +59,19 @@ class LabelSetTarget(Target):
 
     @cached_property
     def keys(self) -> pa.Array:
+        """The labels in their canonical spelling, in which 1.0 is 1, for matching them between models."""
         return canonical(self._written)
 
     @property
     def cells_per_row(self) -> int:
+        """The size of an encoded target, which has a 0 or 1 for each label."""
         return len(self.labels)
 
     def as_configured(self, config: Config, task: str) -> Self:
+        """Return a copy with the task's threshold for every label, or with its goal, by default the best F1.
+
+        Under a goal, the thresholds are 0.5 until they have been chosen on the dev rows.
+        """
         settings = config.tasks[task]
         goal = Goal.of(settings.threshold or "f1")
         cutoffs = (0.5 if goal else settings.threshold,) * len(self.labels)
@@ -73,13 +79,16 @@ class LabelSetTarget(Target):
 
     @property
     def is_tuned_on_dev(self) -> bool:
+        """Whether the thresholds are chosen on the dev rows, to meet a goal."""
         return self.goal is not None
 
     def tuned(self, tuning: Tuning) -> Self:
+        """Return a copy with the threshold of each label that was chosen on the dev rows."""
         return self.model_copy(update={"cutoffs": tuning})
 
     @property
     def threshold_setting(self) -> object:
+        """The task's `threshold` setting: its goal, or else the number that all labels share."""
         return self.goal or self.cutoffs[0]
 
     def thresholds(self) -> dict[str, float]:
@@ -94,38 +103,49 @@ class LabelSetTarget(Target):
         return len(values), list(pc.list_flatten(values).take(places).to_pylist())
 
     def for_training(self, values: pa.ChunkedArray) -> Examples:
+        """Encode each row's list of labels as a 0 or 1 for each known label."""
         ids, rows = self._ids(values)
         truths = np.zeros((len(values), len(self.labels)), np.float32)
         truths[rows[ids >= 0], ids[ids >= 0]] = 1
         return {"target": torch.from_numpy(truths)}
 
     def for_scoring(self, values: pa.ChunkedArray) -> Examples:
+        """Encode the labels as for training, and add each row's labels that training never saw, to count as misses."""
         ids, rows = self._ids(values)
         unseen = {"unseen.ids": ids[ids < 0], "unseen.lengths": np.bincount(rows[ids < 0], minlength=len(values))}
         return self.for_training(values) | {name: torch.from_numpy(each) for name, each in unseen.items()}
 
     def decoder(self, *, viterbi: bool) -> Self:
+        """Return the target itself, which has the loss, tally and predictions, and no weights to train."""
         return self
 
     def first_outputs(self) -> Tensor:
+        """Return the bias to start from: the logit of each label's share of the training rows."""
         return torch.tensor(self.shares).logit(eps=1e-6)
 
     def finish(self, outputs: Tensor) -> Tensor:
+        """Turn logits into the probability of each label."""
         return outputs.sigmoid()
 
     def loss(self, outputs: Tensor, examples: Examples) -> Tensor:
+        """Compute the binary cross-entropy, averaged over the labels and then over the rows by their weights."""
         truths = moved(examples["target"], outputs.device)
         losses = functional.binary_cross_entropy_with_logits(outputs, truths, reduction="none")
         return weighted_mean(losses.mean(dim=1), examples)
 
     def tally(self, outputs: Tensor, examples: Examples) -> Tally:
+        """Gather what the metrics need: the rows' probabilities and true labels, and the weight of unseen labels."""
         weights = weights_of(examples)
-        others = examples["unseen.lengths"].numpy()
-        rows = ScoredRows(_probabilities(outputs), examples["target"].numpy() > 0, weights, others > 0)
-        unseen = weight_of_unseen(examples["unseen.ids"].numpy(), weights.repeat(others))
+        unseen_counts = examples["unseen.lengths"].numpy()
+        rows = ScoredRows(_probabilities(outputs), examples["target"].numpy() > 0, weights, unseen_counts > 0)
+        unseen = weight_of_unseen(examples["unseen.ids"].numpy(), weights.repeat(unseen_counts))
         return LabelSetTally(len(weights), (rows,), unseen, Cutoffs(self.cutoffs, self.goal))
 
     def predictions(self, outputs: Tensor, examples: Examples) -> dict[str, pa.Array]:
+        """Make the column `prediction`, with the labels that reach their thresholds, and one for each probability.
+
+        A prediction is a list, or one text if the target has a `separator`.
+        """
         probabilities = _probabilities(outputs)
         typed = typed_labels(self.labels)
         choices = Cutoffs(self.cutoffs).choices(probabilities)
@@ -136,6 +156,7 @@ class LabelSetTarget(Target):
 
     @cached_property
     def _written(self) -> pa.Array:
+        """The labels as the training data spelt them, as an Arrow array."""
         return pa.array(self.labels, pa.string())
 
     def _ids(self, values: pa.ChunkedArray) -> tuple[Integers, Integers]:
@@ -158,6 +179,7 @@ class LabelSetFitter(Fitter):
         self._longest = 0
 
     def add(self, values: pa.ChunkedArray) -> None:
+        """Count the labels in a block of rows, the rows that have none, and the most that one row has."""
         lengths = np.asarray(pc.list_value_length(values))
         self._levels.add(pc.list_flatten(values))
         self._rows += len(values)
@@ -165,6 +187,10 @@ class LabelSetFitter(Fitter):
         self._longest = max(self._longest, int(lengths.max()))
 
     def target(self) -> LabelSetTarget:
+        """Build the target, with each label's share of the rows.
+
+        Refuse labels that are too varied, seem to be unsplit lists, or are the same in every row.
+        """
         labels = first_spellings([*self._inherited, *self._levels.counts])
         subject = f"{self._key}.target is {self._name!r}"
         if len(labels) > _MOST_LABELS or self._levels.rarely_repeats:
@@ -193,6 +219,7 @@ class LabelSetFitter(Fitter):
         return look_alikes(canonical(pa.array(self._levels.commonest(), pa.string())).to_pylist())
 
     def notices(self) -> list[str]:
+        """Tell the user if some training rows have no label, since those may just not be labelled yet."""
         if not self._unlabelled_rows:
             return []
         return [

@@ -45,10 +45,12 @@ class NumberTarget(Target):
 
     @property
     def keys(self) -> pa.Array:
+        """The name of each output, the value and then any quantiles, for matching them between models."""
         return pa.array(["value", *self.value_columns[1:]])
 
     @property
     def value_columns(self) -> list[str]:
+        """The names of the output columns if quantiles are predicted too, and otherwise none."""
         if not self.quantiles:
             return []
         return ["prediction", *(f"quantile_{level}" for level in self.quantiles)]
@@ -65,10 +67,12 @@ class NumberTarget(Target):
         return "predictions" if self.quantiles else "prediction"
 
     def as_configured(self, config: Config, task: str) -> Self:
+        """Return a copy with the task's quantiles. Their shifts are 0 until they are chosen on the dev rows."""
         levels = config.tasks[task].quantiles
         return self.model_copy(update={"quantiles": levels, "shifts": (0.0,) * len(levels)})
 
     def check_dev_rows(self, chunks: Iterable[Examples], key: str) -> None:
+        """Refuse too few dev rows to calibrate the most extreme quantile: 0.99 takes 99 of them."""
         if not self.quantiles:
             return
         most_extreme = min(self.quantiles, key=lambda level: min(level, 1 - level))
@@ -82,6 +86,7 @@ class NumberTarget(Target):
             )
 
     def doubts(self, dev_rows: int, key: str) -> list[str]:
+        """Warn if there are so few dev rows that the range between the outer quantiles may be badly calibrated."""
         if len(self.quantiles) < 2 or not dev_rows:
             return []
         share = self.quantiles[-1] - self.quantiles[0]
@@ -95,24 +100,31 @@ class NumberTarget(Target):
 
     @property
     def is_tuned_on_dev(self) -> bool:
+        """Whether it has quantiles, whose shifts are chosen on the dev rows."""
         return bool(self.quantiles)
 
     def tuned(self, tuning: Tuning) -> Self:
+        """Return a copy with the shift of each quantile that was chosen on the dev rows."""
         return self.model_copy(update={"shifts": tuning})
 
     def metrics_unlike(self, other: Target) -> tuple[str, ...]:
+        """Name the metrics that cannot be compared with the other target's, if it predicts other quantiles."""
         return () if self.value_columns == other.value_columns else ("pinball", "coverage")
 
     def for_scoring(self, values: pa.ChunkedArray) -> Examples:
+        """Encode the targets in their own unit, in float64."""
         return {"target": torch.tensor(values.to_numpy(), dtype=torch.float64)}
 
     def for_training(self, values: pa.ChunkedArray) -> Examples:
+        """Encode the targets in standard deviations from the training mean."""
         return {"target": ((self.for_scoring(values)["target"] - self.mean) / self.deviation).float()}
 
     def decoder(self, *, viterbi: bool) -> Self:
+        """Return the target itself, which has the loss, tally and predictions, and no weights to train."""
         return self
 
     def loss(self, outputs: Tensor, examples: Examples) -> Tensor:
+        """Compute the squared error of the first output, plus the pinball loss of any quantiles, as a weighted mean."""
         targets = moved(examples["target"], outputs.device)
         if not self.quantiles and "weight" not in examples:
             return functional.mse_loss(outputs[:, 0], targets)
@@ -124,6 +136,7 @@ class NumberTarget(Target):
         return weighted_mean(losses, examples)
 
     def tally(self, outputs: Tensor, examples: Examples) -> Tally:
+        """Gather the sums for the metrics in the target's own unit, and keep the raw quantiles if there are any."""
         values = self._unscaled(outputs)
         targets = examples["target"].numpy()
         weights = weights_of(examples)
@@ -134,10 +147,12 @@ class NumberTarget(Target):
         return QuantileTally(**vars(plain), ranges=ranges, parts=((values[:, 1:].numpy(), targets, weights),))
 
     def predictions(self, outputs: Tensor, examples: Examples) -> dict[str, pa.Array]:
+        """Make the column `prediction`, and a column for each quantile."""
         columns = self.finish(outputs).reshape(-1, self.outputs).numpy().T
         return dict(zip(self.value_columns or ["prediction"], map(pa.array, columns), strict=True))
 
     def finish(self, outputs: Tensor) -> Tensor:
+        """Turn the outputs into predictions in the target's unit and limits, with any quantiles shifted and sorted."""
         values = self._unscaled(outputs)
         if not self.quantiles:
             return self._within_limits(values[:, 0])
@@ -145,6 +160,7 @@ class NumberTarget(Target):
         return self._within_limits(torch.cat([values[:, :1], bounds], dim=1))
 
     def _unscaled(self, outputs: Tensor) -> Tensor:
+        """Turn outputs in standard deviations from the mean back into the target's own unit."""
         deviation, mean = _doubles([self.deviation, self.mean])
         values: Tensor = outputs.double() * deviation + mean
         return values
@@ -171,6 +187,10 @@ class NumberFitter(Fitter):
         self._moments.add(values.to_numpy()[:, None])
 
     def target(self) -> NumberTarget:
+        """Build the target from the values' mean and deviation, and refuse a constant one.
+
+        A warm start keeps the earlier model's scaling, which its weights were trained on, and only widens the limits.
+        """
         if self._inherited:
             return self._inherited.model_copy(update={"name": self._name, "limits": self._limits()})
         mean = self._moments.means[0]

@@ -35,6 +35,7 @@ class TagTally(LabelTally):
     marked: Counter[str]
 
     def metrics(self) -> Metrics:
+        """Add the F1 of entity spans, and that of the tokens that are not `O`, where the labels have those."""
         scores = {"span_f1": self.spans, "token_f1": self.marked}
         return super().metrics() | {name: _f1(counts) for name, counts in scores.items() if counts["tallied"]}
 
@@ -49,6 +50,7 @@ class TagTally(LabelTally):
 
 
 def _f1(counts: Counter[str]) -> float:
+    """Compute F1 from the counts of `actual` items, `predicted` ones and `hits`."""
     return 2 * counts["hits"] / max(counts["actual"] + counts["predicted"], 1)
 
 
@@ -67,6 +69,7 @@ class TagTarget(Target):
 
     @property
     def metric_names(self) -> list[str]:
+        """The names of the metrics that a tally will give. Some need labels that mark spans, or the label `O`."""
         names = ["loss", "accuracy", "f1"]
         if marks_spans(self.labels):
             names.append("span_f1")
@@ -79,13 +82,16 @@ class TagTarget(Target):
         return pa.array(self.labels, pa.string())
 
     def unseen(self, values: pa.ChunkedArray) -> tuple[int, list[str]]:
+        """Return the number of tokens, and the label of each token whose label training never saw."""
         labels = ragged(values)[0]
         return len(labels), list(labels.filter(pc.invert(pc.is_in(labels, self.keys))).to_pylist())
 
     def for_training(self, values: pa.ChunkedArray) -> Examples:
+        """Encode each token's label as its position, or as a negative id if training never saw it."""
         return {"tokens.target": label_ids(ragged(values)[0], self.keys)}
 
     def for_scoring(self, values: pa.ChunkedArray) -> Examples:
+        """Encode the labels as for training, and add each one's prefix and entity type, from which spans are found."""
         encoded = pc.dictionary_encode(ragged(values)[0])
         codes = span_codes(encoded.dictionary.to_pylist())[encoded.indices.to_numpy()]
         return self.for_training(values) | {"tokens.span_codes": torch.from_numpy(codes)}
@@ -103,6 +109,7 @@ class Tagger(nn.Module):
         self.crf = Crf(target.labels) if viterbi else None
 
     def loss(self, outputs: Tensor, examples: Examples) -> Tensor:
+        """Compute the mean loss per token: the cross-entropy, or with a CRF the negative log-likelihood."""
         labels = examples["tokens.target"]
         if self.crf is None:
             return functional.cross_entropy(outputs, moved(labels, outputs.device))
@@ -110,12 +117,17 @@ class Tagger(nn.Module):
         return -self.crf.log_likelihood(scores, labels, examples["tokens.lengths"]) / len(labels)
 
     def predictions(self, outputs: Tensor, examples: Examples) -> dict[str, pa.Array]:
+        """Make the column `prediction`, with a list of labels for each sentence."""
         lengths = examples["tokens.lengths"]
         labels = self._target.keys.take(self._choose(outputs, examples).numpy())
         return {"prediction": pa.ListArray.from_arrays([0, *lengths.cumsum(0).tolist()], labels)}
 
     @torch.no_grad()
     def tally(self, outputs: Tensor, examples: Examples) -> TagTally:
+        """Count the actual, predicted and correct labels, entity spans, and tokens that are not `O`.
+
+        `tallied` marks a count as taken, so that its metric is reported even if all else in it is 0.
+        """
         names = self._target.labels
         choices = self._choose(outputs, examples).numpy()
         labels = examples["tokens.target"]
@@ -135,7 +147,8 @@ class Tagger(nn.Module):
             marked.update(
                 tallied=1, actual=int(is_actual.sum()), predicted=int(is_predicted.sum()), hits=int(hits.sum())
             )
-        counts = LabelTally.of_choices(choices, labels.numpy(), len(names), *self._known_loss(outputs, labels, lengths))
+        loss_sum, loss_tokens = self._known_loss(outputs, labels, lengths)
+        counts = LabelTally.of_choices(choices, labels.numpy(), len(names), loss_sum, loss_tokens)
         return TagTally(**vars(counts), spans=spans, marked=marked)
 
     def _known_loss(self, outputs: Tensor, labels: Tensor, lengths: Tensor) -> tuple[float, int]:
@@ -150,6 +163,7 @@ class Tagger(nn.Module):
 
     @torch.no_grad()
     def _choose(self, outputs: Tensor, examples: Examples) -> Tensor:
+        """Choose each token's label: the one with the highest score, or with a CRF the one on the best path."""
         if self.crf is None:
             return outputs.argmax(dim=1)
         return self.crf.viterbi(outputs.to(self.crf.first.device), examples["tokens.lengths"]).cpu()
@@ -167,6 +181,7 @@ class TagFitter(Fitter):
         self._levels.add(ragged(values)[0])
 
     def target(self) -> TagTarget:
+        """Build the target from the labels seen and those of the earlier model. Refuse too few or too many."""
         labels = sorted({*self._inherited, *self._levels.counts})
         if not 2 <= len(labels) <= MOST_LEVELS:
             raise InputError(

@@ -39,7 +39,11 @@ class _ModelScores:
 def compare_models(
     a: Model, b: Model, data: pd.DataFrame | Location, task: str | None, read: Sequence[str]
 ) -> dict[str, Any]:
-    """Give `a`, `b` and the `interval` of b less a for each metric, and `rows`, `changed` and `mean_change`."""
+    """Score two models on the same labelled rows, and return how they differ.
+
+    Each metric has its value for `a` and `b`, and the confidence `interval` of b less a. `changed` is the share of the
+    `rows` whose prediction differs, and for numbers `mean_change` is by how much.
+    """
     task = choose_task(a.tasks, task)
     subjects = [each.subject(task) for each in (a, b)]
     if subjects[0] != subjects[1]:
@@ -64,7 +68,10 @@ def compare_models(
 
 
 def _score(model: Model, data: pd.DataFrame | Location, task: str, read: Sequence[str]) -> _ModelScores:
-    """Score a model fold by fold. The input is read twice, first to count its rows."""
+    """Score a model on groups of the rows, whose scatter gives the intervals, and keep its predictions.
+
+    The input is read twice, first to count its rows.
+    """
     if isinstance(model, ModuleModel):
         return _score_module(model, data, task, read)
     counter = model.scorer(task, read)
@@ -85,9 +92,9 @@ def _score(model: Model, data: pd.DataFrame | Location, task: str, read: Sequenc
 
 
 def _score_module(model: ModuleModel, data: pd.DataFrame | Location, task: str, read: Sequence[str]) -> _ModelScores:
-    """Score a model of type torch.
+    """Score a model of type torch: its metrics, those with each group of items left out, and its predictions.
 
-    A loss may depend on the whole batch, so the folds give only the intervals, and `evaluate` the metrics.
+    A loss may depend on the whole batch, so the groups give only the intervals, and `evaluate` the metrics.
     """
     metrics = model.evaluate(data, task, read)
     learner = model.learner
@@ -115,6 +122,7 @@ def _score_module(model: ModuleModel, data: pd.DataFrame | Location, task: str, 
 
 
 def _require_rows(rows: int) -> None:
+    """Refuse too few rows to compare two models on."""
     if rows < FEWEST_COMPARED_ROWS:
         raise InputError(f"The input has too few labelled rows to compare on: {rows}. Give some hundreds.")
 

@@ -66,7 +66,11 @@ class Explainer:
 
     @torch.inference_mode()
     def reasons(self, inputs: pa.Table, predictions: Mapping[str, pa.Array], count: int) -> dict[str, pa.Array]:
-        """Give the columns to add to the `predictions` of converted rows."""
+        """Return the output columns that name the `count` inputs which moved each prediction most, with their effects.
+
+        Made-up typical rows are turned into the row, one column at a time. A column's effect is the mean change in the
+        prediction at its step.
+        """
         names, explained = self._explained(predictions)
         effects = np.empty((len(inputs), len(self._columns)))
         typical = np.empty(len(inputs))
@@ -88,7 +92,10 @@ class Explainer:
         return added
 
     def _explained(self, predictions: Mapping[str, pa.Array]) -> tuple[list[str], NDArray[np.int64]]:
-        """Name the outputs, and pick each row's: the number, the positive class, or else the likeliest label."""
+        """Return the names of the outputs, and which to explain in each row.
+
+        That is the number, the positive one of two classes, or else the likeliest label.
+        """
         rows = len(predictions["prediction"])
         if not self._target.labels:
             return ["prediction"], np.zeros(rows, np.int64)
@@ -99,7 +106,10 @@ class Explainer:
         return names, np.column_stack([predictions[name] for name in names]).argmax(axis=1)
 
     def _predict_steps(self, inputs: pa.Table, explained: Tensor) -> Tensor:
-        """Predict for each row, typical row and step."""
+        """Predict each mix of a typical row with an input row, in the shape (rows, typical rows, steps).
+
+        At each step, one more column has the input row's value. `explained` picks the output to return for each row.
+        """
         mixed = {}
         for name, own in self._encoded(inputs).items():
             is_taken = self._is_taken[:, :, self._owners[name]]
@@ -118,7 +128,10 @@ class Explainer:
         return outputs[is_new.cumsum(dim=0) - 1]
 
     def _of_texts(self, inputs: pa.Table) -> Tensor:
-        """Give what the texts add to the outputs at each step. A typical row's texts are empty."""
+        """Compute what the text columns add to the outputs, for each mix of a typical row with an input row.
+
+        A typical row's texts are empty, so only each distinct subset of the row's own texts has to be run.
+        """
         layers = self._network.layers_of(self._task).texts
         assert layers is not None and isinstance(self._features, TextTableFeatures)
         names = text_names(self._features)
@@ -132,12 +145,12 @@ class Explainer:
         return torch.stack(outputs, dim=1)[:, places].flatten(0, 1)
 
     def _encoded(self, inputs: pa.Table) -> Examples:
-        """Encode all but the texts."""
+        """Encode the numbers and categories of the rows, without any texts."""
         return Features.encode(self._features, inputs)
 
 
 def _owners(features: Features, sources: Mapping[str, Sequence[str]]) -> dict[str, list[int]]:
-    """For each position in the encoded rows, find the place of the column that it comes from."""
+    """Map each position in the encoded tensors to the number of the file's column that it is made from."""
     places = {part: place for place, parts in enumerate(sources.values()) for part in parts}
     flagged = [column for column in features.numbers if column.flags_missing]
     return {
@@ -160,6 +173,7 @@ def _typical_rows(features: Features, profile: Profile, count: int, random: np.r
     """Make rows whose columns are each spread as in training. The model holds no real row."""
 
     def shares() -> Floats:
+        """Return `count` evenly spaced values between 0 and 1, in a random order."""
         return (random.permutation(count) + 0.5) / count
 
     unknown = Distribution(missing=0)
@@ -172,7 +186,10 @@ def _typical_rows(features: Features, profile: Profile, count: int, random: np.r
 
 
 def _numbers(found: Distribution, mean: float, shares: Floats) -> pa.Array:
-    """Give a column's values at these shares of its distribution, where the highest shares are missing."""
+    """Make a column of numbers by reading the distribution's quantiles at these `shares`, between 0 and 1.
+
+    The highest shares give missing values, as many as training had.
+    """
     quantiles = np.array(found.quantiles or [mean])
     values = np.full(len(shares), np.nan)
     is_present = shares < 1 - found.missing
@@ -181,7 +198,7 @@ def _numbers(found: Distribution, mean: float, shares: Floats) -> pa.Array:
 
 
 def _levels(found: Distribution, column: CategoryColumn, shares: Floats) -> pa.Array:
-    """Give a category's levels at these shares of its distribution.
+    """Make a column of categories by reading the cumulative distribution at these `shares`, between 0 and 1.
 
     The levels that are too rare to be in the profile share what the others leave.
     """

@@ -31,7 +31,7 @@ class Segmenter:
         self.values: dict[str, int] = {}
 
     def of_rows(self, rows: Rows, read: ReadConfig) -> Integers:
-        """Give each row the number of its segment."""
+        """Number each row by its value in the column, so that rows of one value, a segment, share a number."""
         if pa.types.is_nested(as_written(rows.table[self.column]).type):
             raise InputError(f"{rows.origin}: the column {self.column!r} holds lists. Name one with single values.")
         return self._numbers(read_cells(rows, self.column, read).text, rows.origin)
@@ -42,6 +42,7 @@ class Segmenter:
         return self._numbers(pa.array(values, pa.string()), "The input")
 
     def _value_in(self, item: Any) -> str | None:
+        """Return an item's value under the column's key, as text. Refuse an item that has no single value there."""
         if not (isinstance(item, Mapping) and self.column in item):
             found = f"has the keys {listed(list(map(str, item)))}" if isinstance(item, Mapping) else "is no dict"
             raise InputError(

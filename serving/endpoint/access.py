@@ -24,6 +24,7 @@ class Access:
         self._digest = _digest(token.encode()) if token else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Refuse an HTTP request that may not pass, unless it is a health probe, and note whether it is trusted."""
         if scope["type"] == "http":
             refusal = self._refusal(scope["method"], Headers(scope=scope))
             if refusal and scope["path"] not in _OPEN_PATHS:
@@ -67,6 +68,7 @@ def _token_in(header: str) -> bytes:
 
 
 def _names_loopback(host: str) -> bool:
+    """Whether a Host header names this machine, as localhost or by a loopback address, with or without a port."""
     name = re.sub(r":\d+$", "", host).strip("[]").lower()
     try:
         return name == "localhost" or ipaddress.ip_address(name).is_loopback

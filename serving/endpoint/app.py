@@ -40,13 +40,14 @@ _FORM = 'Write it as {"rows": [{COLUMN: VALUE}]}, with a "task" if the model has
 
 
 def build_app(follower: Follower, token: str | None) -> FastAPI:
-    """Make the app that answers with whatever version the follower holds."""
+    """Make the app that answers with the model version which the `follower` of the champion has loaded."""
     backlog = Backlog()
     metrics = Metrics(follower, backlog)
     batcher = Batcher(follower, metrics)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        """Run the scoring loop, and look for new champions, for as long as the server runs."""
         scoring = asyncio.create_task(batcher.run())
         with follower.following():
             yield
@@ -58,6 +59,7 @@ def build_app(follower: Follower, token: str | None) -> FastAPI:
 
     @app.post("/predict", description=f"Send every column in every row, with null for a missing value. {_LIMITS}")
     async def predict(request: Request) -> Response:
+        """Answer a request for predictions, and record its status and duration."""
         started = time.perf_counter()
         answer = await _answer(request, backlog, batcher)
         content = to_json(answer.content)
@@ -142,7 +144,7 @@ async def _read(request: Request, take_room: Callable[[int], None]) -> PredictBo
 
 
 def _health(follower: Follower, request: Request) -> dict[str, Any]:
-    """Give the body of /health and /ready."""
+    """Build the body of /health and /ready: the status and version, and for a trusted caller any problem."""
     served = follower.served
     problem = follower.problem
     health: dict[str, Any] = {"status": "waiting", "version": None}

@@ -25,6 +25,7 @@ class Backlog:
         taken = 0
 
         def take(size: int) -> None:
+            """Count `size` more bytes for this request, or raise `BusyError` if all requests would hold too many."""
             nonlocal taken
             if self._bytes + size > MOST_BYTES:
                 raise BusyError

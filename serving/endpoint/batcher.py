@@ -53,6 +53,7 @@ class Batcher:
         return batch
 
     def _score(self, queries: list[PredictBody]) -> list[Answer]:
+        """Answer a batch of requests with the version that is served now, or with 503 if there is none yet."""
         # It is read once, so one version checks, scores and signs the whole batch.
         served = self._follower.served
         if served is None:

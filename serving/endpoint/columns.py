@@ -36,6 +36,7 @@ class InputColumn:
     held_lists: bool = False
 
     def json_schema(self) -> dict[str, Any]:
+        """Describe the values that the column accepts, as a JSON Schema for the API's documentation."""
         known = {"description": self.description, "examples": list(self.examples[:_MOST_EXAMPLES])}
         if self.entry_type:
             return {"type": ["array", "string"], "items": {"type": self.json_type}, **known}
@@ -73,6 +74,7 @@ class InputColumns:
         return [self._checked(row, number) for number, row in enumerate(rows)]
 
     def _checked(self, row: Any, number: int) -> Row:
+        """Check that one row of a request has every column in a fitting JSON type, and drop its other keys."""
         if not isinstance(row, dict):
             raise InputError(f"Row {number} is no JSON object. Write it as {{COLUMN: VALUE}}.", row=number)
         if not row.keys() >= self.example.keys():
@@ -101,6 +103,7 @@ class InputColumns:
         return row
 
     def _describe(self, schema: TaskSchema) -> Iterator[InputColumn]:
+        """Yield the JSON type, a description and examples of each column that the task may read."""
         if self.are_sentences:
             yield InputColumn("tokens", "string", "The words of a sentence.", [["a", "sentence"]], str)
             yield InputColumn("heads", "integer", "The index of each token's head, or -1.", [[1, -1]], int)
@@ -133,7 +136,7 @@ def _table_columns(features: Features) -> Iterator[InputColumn]:
 
 
 def _describe_number(form: NumberForm) -> str:
-    """Name the unit, since a bare number is taken to be in it."""
+    """Describe a column of numbers for the API's documentation, with its unit, which a bare number is taken in."""
     words = ["A fraction, so 12% is 0.12." if form.unit == "%" else "A number."]
     if unit := f"{form.unit.replace('%', '')} {form.suffix}".strip():
         words.append(f"Its unit is {unit!r}.")

@@ -50,7 +50,8 @@ class RecentRows:
                 self._rows.append((row, size // len(rows)))
                 self._bytes += size // len(rows)
             while len(self._rows) > _MOST_ROWS or self._bytes > _MOST_BYTES:
-                self._bytes -= self._rows.popleft()[1]
+                _, row_size = self._rows.popleft()
+                self._bytes -= row_size
 
     def drift(self) -> list[ColumnDrift]:
         """Measure each column's drift. The broken columns come first, and then those that moved most."""

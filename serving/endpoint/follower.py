@@ -57,6 +57,7 @@ class Follower:
         is_over = threading.Event()
 
         def follow() -> None:
+            """Check for a new champion again and again until the block ends, and note any error as the problem."""
             with cancellable(is_over.is_set):
                 while not is_over.wait(_SECONDS_BETWEEN_LOOKS):
                     try:
@@ -84,10 +85,12 @@ class Follower:
         if found is None:
             gone = "The store no longer has a champion. Check that it is still in its place."
             self._note(gone if self.served else "There is no champion yet. `shardfit retrain` makes the first.")
-        elif self.served and self.served.folder == found[0].folder:
+            return
+        address, version = found
+        if self.served and self.served.folder == address.folder:
             self._note(None)
         else:
-            self._load(*found)
+            self._load(address, version)
 
     def _load(self, address: ModelAddress, version: int | None) -> None:
         """Load a version and serve it, unless it failed to load a moment ago."""
@@ -105,7 +108,7 @@ class Follower:
         logger.info("Serving %s of %r.", f"version {version}" if version else "the model", self.served.name)
 
     def _note(self, problem: str | None) -> None:
-        """Set or clear the problem, and log any change."""
+        """Set or clear the reason why the served version may not be the champion, and log any change."""
         if problem and problem != self._problem:
             logger.warning("%s%s", f"Still serving version {self.served.version}. " if self.served else "", problem)
         elif self._problem and not problem:

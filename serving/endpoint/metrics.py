@@ -41,9 +41,11 @@ class Metrics(Collector):
         self._rows.inc(rows)
 
     def page(self) -> bytes:
+        """Render all metrics in Prometheus's text format."""
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
+        """Yield the gauges when Prometheus reads them: staleness, open requests, the version and input drift."""
         served = self._follower.served
         is_stale = bool(self._follower.problem)
         yield GaugeMetricFamily("shardfit_model_stale", "1 if the champion cannot be found or loaded.", int(is_stale))

@@ -35,6 +35,7 @@ def predict_operation(served: Served | ServedModule) -> dict[str, Any]:
 
 
 def _operation(body: dict[str, Any], answers: list[dict[str, Any]]) -> dict[str, Any]:
+    """Describe /predict in OpenAPI, from its request body and the schemas that a successful answer may have."""
     return {
         "requestBody": {"required": True, **body},
         "responses": {
@@ -47,6 +48,7 @@ def _operation(body: dict[str, Any], answers: list[dict[str, Any]]) -> dict[str,
 
 
 def _request(served: Served, task: str) -> dict[str, Any]:
+    """Build the JSON Schema of a request for one task. Only the default task need not be named in it."""
     columns = {each.name: each.json_schema() for each in served.columns[task].all}
     return {
         "type": "object",
@@ -56,6 +58,7 @@ def _request(served: Served, task: str) -> dict[str, Any]:
 
 
 def _answer(served: Served, task: str) -> dict[str, Any]:
+    """Build the JSON Schema of the answer for one task, from the types in an example prediction."""
     columns = {name: {"type": _JSON_TYPES[type(value)]} for name, value in served.examples[task].items()}
     return {
         "type": "object",

@@ -39,6 +39,7 @@ class Answer:
 
     @classmethod
     def refusal(cls, error: InputError) -> "Answer":
+        """Answer bad input with 422, and name the row and the column at fault."""
         return cls(422, {"detail": str(error), "row": error.row, "column": error.column})
 
     @classmethod
@@ -73,7 +74,10 @@ class Served:
         }
 
     def answer(self, queries: Sequence[PredictBody]) -> list[Answer]:
-        """Answer a batch of requests. Each gets what it would get alone."""
+        """Answer a batch of requests, in their order, each with what it would get alone.
+
+        Valid requests for the same task and count of reasons are scored together. Their rows are kept to measure drift.
+        """
         answers: dict[int, Answer] = {}
         checked = defaultdict[tuple[str, int], dict[int, list[Row]]](dict)
         for place, query in enumerate(queries):
@@ -94,6 +98,7 @@ class Served:
         return [answers[place] for place in range(len(queries))]
 
     def _task_of(self, query: PredictBody) -> str:
+        """Return the task that a request names, or the default one. Refuse a task that the model lacks."""
         task = self.default_task if query.task is None else query.task
         if task not in self.columns:
             raise InputError(f'Set "task" in the body to one of the model\'s tasks: {listed(list(self.columns))}.')
@@ -115,6 +120,7 @@ class Served:
 
 
 def _is_finite(value: Any) -> bool:
+    """Whether a value holds no NaN or infinity, even within lists and dicts."""
     if type(value) in (list, dict):
         return all(_is_finite(leaf) for _, leaf in leaves_of(value))
     return type(value) is not float or math.isfinite(value)

@@ -32,6 +32,7 @@ class ServedModule:
         return [self._answer(query) for query in queries]
 
     def _answer(self, query: PredictBody) -> Answer:
+        """Predict one request's rows. Bad input gets 422, and any other error 500."""
         try:
             self._model.check_reasons(query.reasons, query.task)
             return Answer.success(self.version, self._model.predict_rows(query.rows))
@@ -42,7 +43,7 @@ class ServedModule:
 
 
 def require_rows(address: ModuleAddress) -> None:
-    """Refuse a module that cannot predict for a row."""
+    """Refuse a module that lacks the method `item` or `predict`, without which it cannot answer for JSON rows."""
     stored = read_description(address.folder)
     for name, argument in {"item": "row", "predict": "batch"}.items():
         if not address.source(stored).has_method(name):

@@ -51,6 +51,7 @@ class _ImpatientProtocol(HttpToolsProtocol):
         super().on_message_begin()
 
     def on_message_complete(self) -> None:
+        """Stop the deadline once a request has arrived whole, and time the idle connection if it has its answer."""
         self._stop_timer()
         super().on_message_complete()
         # It was refused before its body had come, and that body ended the timer which the answer had started.
@@ -62,10 +63,12 @@ class _ImpatientProtocol(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def _start_timer(self) -> None:
+        """Start the deadline by which a request must have arrived, unless it is running. It closes the connection."""
         if self._closing is None:
             self._closing = self.loop.call_later(_SECONDS_TO_SEND, self.transport.close)
 
     def _stop_timer(self) -> None:
+        """Cancel the deadline for the request to arrive, if it is running."""
         if self._closing is not None:
             self._closing.cancel()
             self._closing = None

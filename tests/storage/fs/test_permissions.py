@@ -10,7 +10,7 @@ from samples import shapes, shapes_job, write
 import shardfit
 from shardfit import InputError
 from shardfit.flows.runtime.checks import check_job
-from shardfit.serving.writers import output_file
+from shardfit.serving.output_files import output_file
 from shardfit.storage.fs.store import Store
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs leave to give files away")
