@@ -97,4 +97,5 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
+    """List the public names too, though they are not imported yet."""
     return sorted({*globals(), *__all__})

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -44,8 +44,13 @@ _KNOWN_WORDS = 100
 _KNOWN_NGRAMS = 300
 _PROBE_WORDS = ("the", "Report", "of", "3", "March", "was", "late", ",", "uncharacteristically", "so", "it", "?")
 
-_Export = tuple[bytes, dict[str, Any], list[float]]
-"""The file, its description, and its gap from the model on each probe."""
+
+class _Export(NamedTuple):
+    """An ONNX file, the description of its inputs and outputs, and how far it is from the model on each probe."""
+
+    content: bytes
+    description: dict[str, Any]
+    gaps: list[float]
 
 
 def export_onnx(model: Model | ConfigSource, output: str | os.PathLike[str], task: str | None = None) -> float:
@@ -74,20 +79,17 @@ def export_onnx(model: Model | ConfigSource, output: str | os.PathLike[str], tas
     if not isinstance(model, Model):
         model = load(model)
     task = choose_task(model.tasks, task)
-    if isinstance(model, ModuleModel):
-        content, described, gaps = _export_module(model, runtime)
-    else:
-        content, described, gaps = _export_task(model, task, runtime)
-    gap = float(np.max(gaps))
+    exported = _export_module(model, runtime) if isinstance(model, ModuleModel) else _export_task(model, task, runtime)
+    gap = float(np.max(exported.gaps))
     if np.isnan(gap) or gap > _TOLERANCE:
         raise ShardfitError(
             f"ONNX Runtime's outputs differ from the model's by {gap:.2g}, so nothing was written. Your module "
             "must not branch on the values or the number of its rows."
         )
     url = anchored(output, Path())
-    notes = {"weights_sha256": model.weights_sha256, **described}
+    notes = {"weights_sha256": model.weights_sha256, **exported.description}
     with output_file(url) as file, output_file(f"{url}.json") as beside:
-        file.write(content)
+        file.write(exported.content)
         beside.write(json.dumps(notes, ensure_ascii=False, indent=1).encode())
     return gap
 
@@ -102,7 +104,7 @@ def _export_task(model: Model, task: str, runtime: Any) -> _Export:
     for rows in probes:
         found = session.run(None, {name: each.numpy() for name, each in graph.feeds(rows).items()})[0]
         gaps.append(_task_gap(found, graph, model.network, rows))
-    return content, describe(graph), gaps
+    return _Export(content, describe(graph), gaps)
 
 
 def _export_module(model: ModuleModel, runtime: Any) -> _Export:
@@ -126,7 +128,7 @@ def _export_module(model: ModuleModel, runtime: Any) -> _Export:
         for got, wanted in zip(found, outputs.values(), strict=True):
             gaps.append(_relative_gap(got, wanted.double().numpy()))
     described = {"inputs": _types_and_shapes(session.get_inputs()), "outputs": _types_and_shapes(session.get_outputs())}
-    return content, described, gaps
+    return _Export(content, described, gaps)
 
 
 def _relative_gap(found: np.ndarray, expected: np.ndarray) -> float:
@@ -137,6 +139,7 @@ def _relative_gap(found: np.ndarray, expected: np.ndarray) -> float:
 
 
 def _types_and_shapes(nodes: Sequence[Any]) -> dict[str, Any]:
+    """Describe each input or output of an ONNX session by its type and shape."""
     return {node.name: {"type": node.type, "shape": node.shape} for node in nodes}
 
 
@@ -184,7 +187,10 @@ def _quiet() -> Iterator[None]:
 
 
 def _task_gap(found: np.ndarray, graph: Graph, network: Network, rows: pa.Table) -> float:
-    """Measure how far ONNX Runtime's outputs for these rows are from the network's."""
+    """Measure the largest difference between ONNX Runtime's outputs for these rows and the network's.
+
+    For a regression it is in standard deviations of the target.
+    """
     outputs = network.infer(graph.task, graph.schema.features.encode(rows))
     unit = getattr(graph.schema.target, "deviation", 1.0)
     expected = graph.finish(outputs).numpy()

@@ -81,6 +81,7 @@ def compare(
     with ExitStack() as stack:
 
         def opened(model: Model | ConfigSource) -> Model:
+            """Open a model unless it is open already. Its credentials stay in force until the comparison ends."""
             if isinstance(model, Model):
                 return model
             return stack.enter_context(reaching(model, overrides, factory or module)).address.open()

@@ -229,11 +229,13 @@ class TaskManager:
         return self._hocon_values.get(key, value)
 
     def _shards(self, seed: int, epoch: int) -> list[Shard]:
+        """List the shards of one epoch, round after round, as training with this seed would plan them."""
         rounds = EpochPlan(self._spec.chunk_rows, self.pace, seed=seed, epoch=epoch).rounds()
         return [shard for round_ in rounds for shard in round_.shards]
 
     @property
     def _kind(self) -> Kind:
+        """The object that reads the files of this kind of model, which all tasks share."""
         return next(iter(self._jobs.values())).kind
 
     @cached_property
@@ -257,11 +259,13 @@ class TaskManager:
 
     @cached_property
     def _spec(self) -> RunSpec:
+        """The spec of the run that training would start: the config with its prepared data."""
         data = {name: job.data() for name, job in self._jobs.items()}
         return self._kind.spec(data, Store(self.config.store), None)
 
     @cached_property
     def _network(self) -> Learner:
+        """An untrained network, built without disturbing the caller's random generators."""
         with own_generators():
             return self._spec.new_network()
 

@@ -105,7 +105,7 @@ def _check_dev_rows(config: Config) -> None:
 
 
 def _last_steps(history: History, options: BacktestOptions) -> list[int]:
-    """Choose the steps to replay: all of the history, or the last --nights."""
+    """Choose the steps of the history, each a file or a period, to replay a night for: all, or the last --nights."""
     steps = history.steps
     if not steps:
         spans = " and ".join(str(span) for span in (options.every, options.label_delay) if span)
@@ -118,7 +118,11 @@ def _last_steps(history: History, options: BacktestOptions) -> list[int]:
 
 
 def _identity(policy: Policy, shared: Config, arrivals: Mapping[str, ArrivalOrder], options: BacktestOptions) -> object:
-    """Describe all that decides the nights, so that the same command finds them and any other starts anew."""
+    """Describe all that decides a policy's nights, as the key under which its backtest is stored.
+
+    The same command so resumes it, and any other starts anew. `shared` is the config with the files that all policies
+    use.
+    """
     config = policy.with_data_of(shared)
     kind = find_kind(config)
     settings = config.model_dump(
@@ -131,7 +135,7 @@ def _identity(policy: Policy, shared: Config, arrivals: Mapping[str, ArrivalOrde
 
 
 def _replay(runner: NightRunner, steps: Sequence[int], page: RunPage) -> None:
-    """Run the nights of one policy that its log does not have yet."""
+    """Run the nights of one policy that its log does not have yet: one for each of the history's `steps`."""
     with runner.held() as replay:
         done = len(replay.ends)
         announce(Status(f"Backtest {replay.name}: {done} of {len(steps)} nights are done"))

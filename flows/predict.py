@@ -140,7 +140,10 @@ def predict(
 
 
 def _finished_before(jobs: Sequence[PredictJob], folder: BatchFolder, *, strict: bool) -> dict[str, Receipt]:
-    """Find the receipts of the outputs that need no scoring, and say how many are left."""
+    """Find the outputs that an earlier run has finished, and announce how many are left to score.
+
+    Returns each one's receipt, the record of what it was made from, by the output's name.
+    """
     receipts = {}
     for job in jobs:
         if receipt := folder.finished(job.output, job.made_from):
@@ -164,7 +167,7 @@ def _page_for(reference: Reference, name: str) -> RunPage:
 def _predict_to_sql(
     reference: Reference, data: Query | Sequence[str], request: Request, url: str | None, table: str | None
 ) -> PredictResult:
-    """Predict in the flow's own process, since all rows go into one transaction."""
+    """Write predictions to a database table. No worker is used, since all rows go into one transaction."""
     # Importing SQLAlchemy takes time that scoring files should not spend.
     from shardfit.serving.to_database import prediction_table, write_to_table
 
@@ -265,7 +268,7 @@ def _plan_query(
 
 
 def _check_format(extension: str | None, *, labels_tokens: bool) -> None:
-    """Refuse an output format that the task cannot write."""
+    """Refuse an output format that the task cannot write. `labels_tokens` is true if it gives each token a label."""
     formats = ["conll", "jsonl", "parquet"] if labels_tokens else ["csv", "tsv", "jsonl", "parquet"]
     if extension not in (None, *formats):
         raise InputError(f"The output format is {extension!r}, but this task can write {listed(formats)}. Use one.")

@@ -91,7 +91,10 @@ def retrain(
 
 @contextmanager
 def _recording_failures(ledger: Ledger, settings: Config) -> Iterator[None]:
-    """Log a night that stops or fails, and free what it has left. One that was cancelled or shut out is no night."""
+    """Log in the registry that the block stopped or failed, remove what is no longer needed, and raise again.
+
+    Nothing is logged if the run was cancelled, or if another process holds the lease.
+    """
     try:
         yield
     except (StoppedError, LeaseError):
@@ -109,6 +112,7 @@ def _recording_failures(ledger: Ledger, settings: Config) -> Iterator[None]:
 
 
 def _never_waiting(compute: ComputeConfig) -> ComputeConfig:
+    """Return the compute settings, changed to fail at once if another process holds a lease."""
     return compute.model_copy(update={"when_busy": "exit"})
 
 
@@ -149,7 +153,7 @@ def _skip_or_challenge(settings: Config, ledger: Ledger, page: RunPage) -> Retra
         with engine_for(settings) as engine:
             decision, judgement = run_night(Venue(engine, ledger, page), kind)
             challenger = judgement.result
-            result = _result_of(registry, decision, challenger)
+            result = _result_of_challenge(registry, decision, challenger)
             send_owed_events(registry, page)
             page.show_decision(result, decision)
             if challenger.report:
@@ -162,7 +166,7 @@ def _skip_or_challenge(settings: Config, ledger: Ledger, page: RunPage) -> Retra
 
 
 def _skip(settings: Config, fingerprints: Fingerprints, ledger: Ledger, page: RunPage) -> RetrainResult | None:
-    """Return the result, if a decision on this data and these settings still stands."""
+    """Skip the night and return its result, if the same data and settings were judged before. Else return None."""
     registry = ledger.registry
     earlier = registry.standing_decision(fingerprints, ignore_champion=ledger.waivers.ignore_champion)
     if not earlier or ledger.waivers.reopen(earlier):
@@ -174,7 +178,7 @@ def _skip(settings: Config, fingerprints: Fingerprints, ledger: Ledger, page: Ru
     reason = _reason_to_skip(earlier, registry)
     if earlier.version and earlier.left_out:
         reason += f" {left_out_sentence(earlier.left_out)}"
-    result = _result(registry, decision="skipped", reason=reason)
+    result = _result_with_champion(registry, decision="skipped", reason=reason)
     ledger.note_skip(result.reason)
     page.show_decision(result, None)
     return result
@@ -196,17 +200,17 @@ def _require_a_working_champion(registry: Registry, settings: Config, decision: 
         ) from error
 
 
-def _result_of(registry: Registry, decision: Decision, challenger: TrainResult) -> RetrainResult:
+def _result_of_challenge(registry: Registry, decision: Decision, challenger: TrainResult) -> RetrainResult:
     """Make the result of a night that trained a challenger."""
-    later = decision.champion_on_new_rows
-    return _result(
+    on_new_rows = decision.champion_on_new_rows
+    return _result_with_champion(
         registry,
         decision=decision.outcome,
         reason=decision.reason,
         challenger=challenger,
         row_changes=decision.row_changes or None,
-        champion_on_new_rows={task: {"rows": each.rows, **each.metrics} for task, each in later.items()} or None,
-        champion_promised={task: each.promised for task, each in later.items()} or None,
+        champion_on_new_rows={task: {"rows": each.rows, **each.metrics} for task, each in on_new_rows.items()} or None,
+        champion_promised={task: each.promised for task, each in on_new_rows.items()} or None,
     )
 
 
@@ -222,7 +226,7 @@ def _reason_to_skip(earlier: Decision, registry: Registry) -> str:
     return f"{same} they gave version {earlier.version}."
 
 
-def _result(registry: Registry, **outcome: Any) -> RetrainResult:
+def _result_with_champion(registry: Registry, **outcome: Any) -> RetrainResult:
     """Make a result from the fields in `outcome`, and from the champion's training if there is a champion."""
     champion = registry.champion()
     if champion is None:

@@ -57,7 +57,7 @@ def train(config: str | Path | dict[str, Any] | Config, overrides: Sequence[str]
 def train_and_report(
     engine: Engine, recipe: Recipe, spec: RunSpec, run: Run, page: RunPage, trackers: Trackers
 ) -> TrainResult:
-    """Finish a run that retention must leave alone, and write its report unless it had both model and report."""
+    """Finish a run, marked so that retrain never removes it, and write its report unless that is up to date."""
     run.keep()
     had_model = is_done(run)
     result = train_to_the_end(engine, recipe, spec, run, page, trackers)
@@ -78,9 +78,10 @@ def train_to_the_end(
             announce(Status(f"Refitting on the dev rows too, up to epoch {result.best_epoch}"))
             refit_spec, refit_run = refit.open(engine)
             refitted = _finish(engine, refit, refit_spec, refit_run, on_epoch=lambda run: None)
-            kept = run.sibling(refitted.run).model_folder(result.best_epoch) / BEFORE_REFIT
-            if not holds_whole_model(kept, result.weights_sha256):
-                copy_model(run.model_folder(result.best_epoch), kept)
+            # The refitted model keeps a copy of the one that has not trained on the dev rows.
+            before_refit = run.sibling(refitted.run).model_folder(result.best_epoch) / BEFORE_REFIT
+            if not holds_whole_model(before_refit, result.weights_sha256):
+                copy_model(run.model_folder(result.best_epoch), before_refit)
             result = with_refit(result, refitted)
     page.show_metrics(result)
     for failure in trackers.finish(run, result):

@@ -85,7 +85,7 @@ def tune(config: str | Path | dict[str, Any] | Config, overrides: Sequence[str] 
 
 
 def _with_room_for_a_wave(config: Config) -> Config:
-    """Return the config to open the engine with: it counts the replicas of a whole wave of trials.
+    """Return the config to open the engine with: it counts the replicas of all the trials that run side by side.
 
     Unless compute.workers is set, there is a worker for each replica, as far as the cores allow.
     """

@@ -41,6 +41,7 @@ class RunningMetrics(Mapping[str, float]):
 
     @cached_property
     def _values(self) -> Metrics:
+        """The metrics by name, which are worked out only if a callback reads one."""
         return self._tally.metrics()
 
 
@@ -90,6 +91,7 @@ class BatchEndCaller:
                 callback(epoch, self._batch, metrics)
 
     def _start_epoch(self, epoch: int) -> None:
+        """Set the running totals back to nothing, for a new epoch."""
         self._epoch = epoch
         self._batch = 0
         self._seconds = 0.0
@@ -168,6 +170,7 @@ def metrics_line(metrics: Mapping[str, float], prefix: str = "") -> str:
 
 
 def _require_positive(count: int, name: str) -> int:
+    """Return `count`, or refuse it if it is below 1. `name` is its argument's, for the error."""
     if count < 1:
         raise InputError(f"{name} is {count}. Give 1 or more.")
     return count

@@ -48,6 +48,7 @@ class Choices:
 
     @property
     def has_optimizer_per_layer(self) -> bool:
+        """Whether `set_optimizer` was given a mapping with an optimizer for each layer."""
         return "training.parts" in self.settings.get("set_optimizer", {})
 
     def config(self, temporary_store: str = ".") -> Config:

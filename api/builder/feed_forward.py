@@ -246,14 +246,18 @@ class FeedForward:
         return device
 
     def _load_folder(self, folder: Store) -> Self:
-        """Load the weights, the epoch and the usage from a model folder."""
+        """Load a saved model's weights, its epoch, and its usage: its input columns and whether it had its own loss."""
         stored = load_module(folder, self.module)
         self.epoch = stored.epoch
         self._usage = stored.usage
         return self
 
     def _current_blueprint(self) -> Blueprint[ModuleSource]:
-        """Pickle the module as it is now. Layers may have been frozen or replaced since it was built."""
+        """Pickle the module as it is now, for the workers to build it from.
+
+        Layers may have been frozen or replaced since it was built. If none was, a module that cannot be pickled falls
+        back on the function that built it.
+        """
         check_module(self.module)
         try:
             return Blueprint[ModuleSource].of(self.module, "The module")

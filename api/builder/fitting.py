@@ -49,6 +49,7 @@ class _Relay:
         self._epoch_offset = choices.begin_epoch - 1
 
     def handle(self, event: Event) -> None:
+        """Pass a finished round to the batch-end callbacks, an epoch to the epoch-end ones, and all else to the log."""
         if isinstance(event, RoundDone):
             self._batch_ends.call_for_round(event.epoch + self._epoch_offset, event.records, event.rows_per_second)
         elif isinstance(event, EpochDone):
@@ -73,6 +74,7 @@ class _Relay:
 
     @cached_property
     def _spec_and_run(self) -> tuple[RunSpec, Run]:
+        """The spec and the run that the flow is training, looked up when a callback first needs them."""
         return self._recipe.find_run()
 
     def _log(self, level: int, line: str) -> None:

@@ -39,10 +39,10 @@ def hand_over(
     weights: Mapping[str, Tensor],
     data: Mapping[str, Arrays],
 ) -> tuple[Config, GivenModule]:
-    """Store the data and the weights, and choose the loss and metrics. That needs neither Prefect nor a worker.
+    """Turn the builder's module and arrays into what the train flow takes: a task of type torch.
 
-    Returns:
-        The config, pointed at the stored data, and the module as the train flow takes it.
+    That stores the data and the weights, and chooses the loss and metrics, with neither Prefect nor a worker. Returns
+    the config, pointed at the stored data, and the module as the flow takes it.
     """
     check_places(config, has_files=False)
     folder = Store(config.store) / config.name / "arrays"
@@ -97,6 +97,7 @@ def _store_splits(folder: Store, data: Mapping[str, Arrays]) -> dict[str, Stored
 
 
 def _row_shapes(stored: StoredArrays) -> list[tuple[int, ...]]:
+    """List the shape of one row, for each of the stored inputs and targets."""
     return [tuple(tensor.shape[1:]) for tensor in stored.last.values()]
 
 

@@ -212,6 +212,7 @@ class Builder(Generic[Trainable]):
 
 
 def _as_list(given: Any) -> list[Any]:
+    """Return the items of a list or a tuple, and anything else as a list of one."""
     return list(given) if isinstance(given, list | tuple) else [given]
 
 

@@ -26,6 +26,7 @@ app = typer.Typer(
 
 
 def _print_version(wanted: bool) -> None:
+    """Print shardfit's version and exit, if --version was given."""
     if wanted:
         from importlib.metadata import version
 

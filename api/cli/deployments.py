@@ -61,7 +61,10 @@ class _PoolSetup:
 
 
 def write_deployments(path: Path, pool: Pool) -> DeploymentFiles:
-    """Write the files into the working directory, or none of them if one is there."""
+    """Write prefect.yaml for a config, and any files that its type of work pool needs, into the working directory.
+
+    If one of them is there already, none is written.
+    """
     config = load_config(path)
     config_file = os.path.relpath(path.expanduser())
     setup = _SETUPS[pool](config, config_file)
@@ -107,7 +110,7 @@ def _job_variables_line(job_variables: Mapping[str, Any]) -> str:
 
 
 def _as_parameter(data: tuple[str, ...] | Query) -> list[str] | dict[str, str]:
-    """Write a split as the `data` of the predict flow, with relative paths and no credentials."""
+    """Write a task's files or query as the `data` of the predict flow, with relative paths and no credentials."""
     if not isinstance(data, Query):
         return [redacted(url) if "://" in url else os.path.relpath(url) for url in data]
     from shardfit.data.sql.connections import without_password
@@ -118,6 +121,7 @@ def _as_parameter(data: tuple[str, ...] | Query) -> list[str] | dict[str, str]:
 
 
 def _for_processes(config: Config, config_file: str) -> _PoolSetup:
+    """Set up a pool of plain processes, which needs no image and no further file."""
     return _PoolSetup(_fill_template("process-steps.yaml"))
 
 

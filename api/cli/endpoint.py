@@ -76,8 +76,10 @@ def _bind(family: socket.AddressFamily, address: tuple[str, int]) -> socket.sock
 
 
 def _cannot_listen(address: tuple[str, int], error: OSError) -> InputError:
+    """Make the error for an address that cannot be used, naming the option to change."""
+    host, port = address
     option = "--host" if error.errno == errno.EADDRNOTAVAIL else "--port"
-    return InputError(f"Cannot listen on port {address[1]} of {address[0]}: {error.strerror}. Choose another {option}.")
+    return InputError(f"Cannot listen on port {port} of {host}: {error.strerror}. Choose another {option}.")
 
 
 def _cap_threads() -> None:

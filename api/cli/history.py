@@ -251,4 +251,5 @@ def _headlines(dev: Mapping[str, Metrics]) -> str:
 
 
 def _to_minute(moment: datetime) -> str:
+    """Format a time for a table or a message, without its seconds."""
     return f"{moment:%Y-%m-%d %H:%M}"

@@ -46,7 +46,10 @@ class Starter:
 
 
 def write_starter(data: str, target: str, output: Path | None, read: Sequence[str]) -> Starter:
-    """Write a config for the file, never over another, and try it on all rows."""
+    """Write a commented config that predicts `target` from the data file, and check that its rows can be prepared.
+
+    An existing file is never replaced.
+    """
     reading = override_reading(ReadConfig(), read)
     location = anchored(data, Path())
     task = TaskConfig(type="classification", train=(location,), target=target, read=reading)
@@ -81,7 +84,7 @@ def _model_name(location: str) -> str:
 
 
 def write_new(path: Path, text: str, fix: str) -> None:
-    """Write a file, but never over another."""
+    """Write a file, but never over another. `fix` is the advice in the error if that fails."""
     try:
         with whole_file(path, exclusive=True) as draft:
             draft.write_text(text, encoding="utf-8")
@@ -100,7 +103,10 @@ def _preparation_error(path: Path) -> str | None:
 
 
 def _config_lines(given: dict[str, Any], defaults: dict[str, Any], task: str, dates: Sequence[str]) -> Iterator[str]:
-    """Yield every key for tables under its description: set if it is given, and else commented out at its default."""
+    """Yield the lines of a starter config: each setting that applies to tables, below its description.
+
+    A setting is set if it is `given`, and else commented out at its default. `dates` are the file's columns of dates.
+    """
     for key, field in dotted_keys():
         if _TEXT_KEYS & set(key.split(".")) or key.startswith("training.parts."):
             continue

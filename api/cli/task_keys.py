@@ -90,7 +90,10 @@ class FileSurvey:
 
 
 def _missing_markers(columns: Iterable[ColumnSummary]) -> set[str]:
-    """Find the few words with no digit, such as tbd or a dash, that stand among numbers, dates or durations."""
+    """Find the words that mark a missing value in columns of numbers, dates or durations, such as tbd or a dash.
+
+    They have no digit, and a column has only a few different ones.
+    """
     markers: set[str] = set()
     for column in columns:
         if (column.holds_numbers or column.holds_dates or column.holds_durations) and not column.truth_words:

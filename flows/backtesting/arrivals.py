@@ -25,7 +25,10 @@ class ArrivalOrder:
 
     @classmethod
     def of(cls, name: str, task: TaskConfig) -> Self:
-        """Keep the order of a list, and sort the files of each folder or glob by name."""
+        """Find a task's training files, and work out the order in which they arrived.
+
+        A list of locations keeps its order, and the files of each folder or glob are sorted by name.
+        """
         has_module = bool(task.module)
         sources = find_sources(task.files()["train"], f"tasks.{name}.train", any_file=has_module)
         steps = []
@@ -38,11 +41,11 @@ class ArrivalOrder:
         return cls(sources, steps)
 
     def positions(self, start: int, stop: int) -> list[int]:
-        """List the files of these steps, in the order in which training reads them."""
+        """List the positions in `sources` of the files that arrived in the steps from `start` and before `stop`."""
         return sorted(position for step in self.steps[start:stop] for position in step)
 
     def locations(self, start: int, stop: int) -> tuple[str, ...]:
-        """List the paths or URLs of the files of these steps."""
+        """List the paths or URLs of the files that arrived in the steps from `start` and before `stop`."""
         return tuple(_location_of(self.sources[position]) for position in self.positions(start, stop))
 
     def title(self, step: int) -> str:
@@ -54,7 +57,7 @@ class ArrivalOrder:
 
 
 def _location_of(source: Source) -> str:
-    """Give a location for this file alone, with the host and the login of the one that led to it."""
+    """Give a path or URL for this one file, with the host and the login of the folder or glob that it was found by."""
     if is_local(source.location):
         return source.path
     pattern = open_filesystem(source.location)[1].rstrip("/")

@@ -19,9 +19,10 @@ _LONGEST_STEM = 40
 
 
 def write_cut_files(rows: TimedRows, positions: Sequence[int], start: float, end: float, folder: Store) -> list[str]:
-    """Write the rows from `start` and before `end` of these files, and return the locations of those that have any.
+    """Copy the files at these `positions` into the folder, with only their rows from the time `start` to before `end`.
 
-    Each file keeps its name from night to night, as an export that grows does. Other files in the folder are deleted.
+    Returns the locations of the copies that have any rows. Each keeps its name from night to night, as an export that
+    grows does. Other files in the folder are deleted.
     """
     names = []
     for position in positions:
@@ -60,7 +61,10 @@ def _rows_where(blocks: Sequence[Rows], wanted: NDArray[np.bool_]) -> pa.Table:
 
 
 def _as_mixed(table: pa.Table, names: set[str]) -> pa.Table:
-    """Give these columns the type that they have in the blocks where a sheet or JSON stores numbers in them."""
+    """Convert the named columns to the type MIXED, so that the table can be joined with blocks that have that type.
+
+    MIXED is for a column in which a sheet or JSON stores both text and numbers.
+    """
     for position, field in enumerate(table.schema):
         if field.name in names and field.type != MIXED:
             text = table[position].combine_chunks().cast(pa.string())
@@ -70,7 +74,10 @@ def _as_mixed(table: pa.Table, names: set[str]) -> pa.Table:
 
 
 def _as_text(table: pa.Table, file: CsvFile, delimiter: str | None) -> bytes:
-    """Write the cells so that the task's settings read them. The delimiter stays, since it hints at a decimal mark."""
+    """Write a table as delimited text that is read with the same settings as the `file` it came from.
+
+    The delimiter stays, since it hints at a decimal mark.
+    """
     read = file.read
     text = io.StringIO()
     text.write("\n" * read.skip_lines)

@@ -44,10 +44,14 @@ class History(Protocol):
 def history_of(
     config: Config, arrivals: Mapping[str, ArrivalOrder], options: BacktestOptions, queried: Collection[str]
 ) -> History:
-    """Cut the history as the options say. The `queried` tasks have their rows from a database."""
+    """Cut the training data into a backtest's nights: one for each period of --every, or else for each file.
+
+    The `queried` tasks have their rows from a database.
+    """
     delay = options.label_delay
 
     def timed_rows(span: Span) -> dict[str, TimedRows]:
+        """Read each task's rows with their times. `span` is the option that needs those, for error messages."""
         return {name: _read_timed_rows(config, name, arrivals[name], span, name in queried) for name in config.tasks}
 
     if options.every:
@@ -67,17 +71,20 @@ class _ByFile:
         self._arrivals = arrivals
         self._growing = {name: each for name, each in arrivals.items() if len(each.steps) > 1}
         # All growing tasks have as many steps, so the first one names them.
-        self._leader = next(iter(self._growing.values()))
+        self._first_growing = next(iter(self._growing.values()))
         self._late_files = int(delay.amount) if delay else 0
-        self.steps = list(range(self._late_files, len(self._leader.steps) - 1))
+        self.steps = list(range(self._late_files, len(self._first_growing.steps) - 1))
 
     def title(self, step: int) -> str:
-        return self._leader.title(step)
+        """Name a step by the file that arrived in it."""
+        return self._first_growing.title(step)
 
     def training_files(self, step: int, folder: Store) -> Files:
+        """Give each task's files up to this step, less the newest ones whose labels are still to come."""
         return {name: each.locations(0, step + 1 - self._late_files) for name, each in self._arrivals.items()}
 
     def next_files(self, step: int, folder: Store) -> Files:
+        """Give the files that arrive after this step, for the tasks that have several."""
         return {name: each.locations(step + 1, step + 2) for name, each in self._growing.items()}
 
 
@@ -93,6 +100,7 @@ class _ByFileWithLateLabels(_ByFile):
         self.steps = [step for step in self.steps if all(self._has_labels(name, step) for name in self._growing)]
 
     def training_files(self, step: int, folder: Store) -> Files:
+        """Give each task's files up to this step, as copies in `folder` without the rows that have no label yet."""
         files = super().training_files(step, folder)
         for name, arrivals in self._growing.items():
             last_labelled = self._times(name, step).max() - self._delay
@@ -134,16 +142,19 @@ class _ByTime:
         self.steps = [step for step, end in enumerate(self._ends[:-1]) if start < end - self._delay]
 
     def title(self, step: int) -> str:
+        """Write the time at which this step's period ends, as a date or a plain number."""
         if not self._are_dates:
             return f"{self._ends[step]:.15g}"
         end = _EPOCH + timedelta(seconds=self._ends[step])
         return f"{end:%Y-%m-%d %H:%M:%S}".removesuffix(" 00:00:00")
 
     def training_files(self, step: int, folder: Store) -> Files:
+        """Write each task's rows that have a label by the end of this step's period, and give their files."""
         end = self._ends[step] - self._delay
         return {name: tuple(self._write(name, -np.inf, end, _cut_folder(folder, "train", name))) for name in self._rows}
 
     def next_files(self, step: int, folder: Store) -> Files:
+        """Write the rows of the period after this step, and give their folder for each task that has any."""
         files: Files = {}
         for name in self._rows:
             place = _cut_folder(folder, "next", name)
@@ -158,7 +169,10 @@ class _ByTime:
 
 
 def _cut_folder(folder: Store, use: str, task: str) -> Store:
-    """Give the folder of a task's cut files. A task's name may hold any sign."""
+    """Give the folder for the partial copies of a task's files that a night trains on, or is scored on.
+
+    `use` is train or next. The task's name is hashed, since it may hold any character.
+    """
     return folder / use / digest(task)
 
 

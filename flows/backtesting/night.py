@@ -50,7 +50,10 @@ class _Outcome:
 
 
 def rehearsal_config(config: Config, store: Store, files: Files) -> Config:
-    """Give the config of a night: the same model and gate, on these files, with nothing that reaches outside."""
+    """Give the config for a backtest's night: the same model and gate, on these files and in this store.
+
+    Reports and trackers are off, so that nothing reaches outside.
+    """
     tasks = {name: task.model_copy(update={"train": files[name]}) for name, task in config.tasks.items()}
     # Nobody is there to approve.
     gate = config.retrain.model_copy(update={"approval": "automatic"})
@@ -106,7 +109,11 @@ class NightRunner:
                 _check_ages(self._engine, kind)
 
     def replay(self, step: int) -> ReplayedNight:
-        """Run the night that follows the last one in the log, and commit it. With no retrain due, it only scores."""
+        """Run the backtest's next night on the data up to `step`, commit it to the backtest's log, and return it.
+
+        It retrains if that is due. Then it scores three models on the rows that came next: the champion, the newest
+        challenger and the first champion.
+        """
         earlier = self._replay.ends
         number = len(earlier) + 1
         # The count of nights in the registry so far, and the names of the kept copies of two models.
@@ -157,7 +164,11 @@ class NightRunner:
         return night
 
     def _decide(self, step: int, nights_before: int) -> _Outcome:
-        """Retrain, unless a process that was killed got as far as the decision. A second try would be a new night."""
+        """Retrain on the data up to `step`, and return how that ended.
+
+        If the registry has more than `nights_before` nights, a process that was killed got as far as the decision. That
+        decision is returned, since a second try would count as a new night.
+        """
         ended = self._night_since(nights_before)
         if ended and ended.outcome != _FAILED:
             return _Outcome(ended.outcome, ended.reason)
@@ -199,7 +210,10 @@ class NightRunner:
     def _score(
         self, number: int, step: int, models: list["_ModelToScore"]
     ) -> tuple[dict[str, dict[str, Metrics]], dict[str, str]]:
-        """Score each distinct model once. Return the metrics by its weights' hash, and why any rows were refused."""
+        """Score each distinct model on the rows that came after night `number`.
+
+        Returns the metrics by the hash of each model's weights, and for each task whose rows were refused, the reason.
+        """
         addresses = {
             each.weights_sha256: trusted_address(each.folder, self._config)
             for each in models
@@ -223,6 +237,7 @@ class _ModelToScore:
 
     @classmethod
     def of(cls, folder: Store | None) -> "_ModelToScore":
+        """Read the hash of the weights in a model's folder. With no folder, both are None."""
         return cls(folder, read_description(folder).weights_sha256 if folder else None)
 
     def metrics_in(self, scores: Mapping[str, dict[str, Metrics]]) -> dict[str, Metrics]:

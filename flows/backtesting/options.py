@@ -51,6 +51,6 @@ class BacktestOptions:
         return cls(period, nights, delay)
 
     def describe(self) -> object:
-        """Give a JSON value that is the same for 2w and 14d."""
+        """Describe the options as a JSON value, for a backtest's identity. It is the same for 2w and 14d."""
         spans = [[span.amount, span.has_unit] if span else None for span in (self.every, self.label_delay)]
         return [self.nights, spans]

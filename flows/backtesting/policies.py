@@ -45,7 +45,10 @@ class Policy:
 def policies_of(
     source: ConfigSource, overrides: Sequence[str], vary: Sequence[str], options: BacktestOptions
 ) -> tuple[list[Policy], BacktestOptions]:
-    """Check and list every combination of the values. The options that it returns have the nights that all share."""
+    """Make a policy for each combination of the values of --vary.
+
+    The options are returned too, since varying `every` may set the time between the nights that all policies share.
+    """
     varied: dict[str, list[str]] = {}
     for given in vary:
         key, values = _parse_vary(given)
@@ -79,7 +82,11 @@ def _parse_vary(given: str) -> tuple[str, list[str]]:
 
 
 def _strides(values: Sequence[str], options: BacktestOptions) -> tuple[dict[str, int], BacktestOptions]:
-    """Count the nights in each period. Without --every, numbers count files, and times set the nights."""
+    """Work out how many nights lie between two retrains, for each of the `values` of --vary every.
+
+    Without --every, plain numbers count files, and lengths of time set the time between nights. The options are
+    returned with that time.
+    """
     spans = [Span.of(f"--vary {EVERY}", value) for value in values]
     period = options.every
     if period is None and any(span.has_unit for span in spans):

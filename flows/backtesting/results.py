@@ -12,13 +12,14 @@ from shardfit.storage.runs.run_history import REPORT
 
 
 def result_of(config: Config, policies: Sequence[Policy], replays: Sequence[Replay]) -> BacktestResult:
-    """Write each policy's report, and one for all of them if there are several."""
+    """Make a backtest's result from its policies' logs. Write each one's report, and one that compares several."""
     results = [_policy_result(config, replay) for replay in replays]
     if len(results) == 1:
         return results[0]
     errors = summarize_side_by_side(config, [each.nights for each in results])
     compared = []
     for policy, replay, result, own in zip(policies, replays, results, errors, strict=True):
+        # Every policy trains on the first night, so only the later ones count as its cost.
         later = result.nights[1:]
         compared.append(
             PolicyResult(

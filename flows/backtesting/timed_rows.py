@@ -41,7 +41,10 @@ class TimedRows:
 
     @classmethod
     def read(cls, name: str, task: TaskConfig, arrivals: ArrivalOrder, span: Span, *, has_order: bool) -> Self:
-        """Read all rows, for the option `span`. The rows of a query have no order."""
+        """Read all of a task's training rows, with the time of each.
+
+        `span` is the option that needs the times, for error messages. `has_order` is false for the rows of a query.
+        """
         if task.module or task.kind.inputs.is_sentence:
             raise InputError(
                 f"{span}, but tasks.{name} has the type {task.type}, whose files have no time column. Leave --every "
@@ -93,7 +96,10 @@ def _blocks_of(file: TableFile) -> list[Rows]:
 def _only_date_column(
     name: str, task: TaskConfig, blocks: Sequence[Sequence[Rows]], span: Span, *, has_order: bool
 ) -> str:
-    """Find the one column of dates that the rows are in the order of, or refuse. Without an order, any such will do."""
+    """Find the time column of a task that names none: the one column of dates that the rows are in the order of.
+
+    Refuse if there is none, or several. Unless the rows have an order, any column of dates counts.
+    """
     tables = [rows.table for file in blocks for rows in file]
     shared = set.intersection(*(set(table.column_names) for table in tables)) - {task.target, task.sole_text}
     candidates = [column for column in sorted(shared) if all(_may_hold_dates(table[column].type) for table in tables)]
@@ -101,6 +107,7 @@ def _only_date_column(
     dates = [summary for summary in summaries if summary.holds_dates]
 
     def orders_the_rows(column: ColumnSummary) -> bool:
+        """Tell whether the rows, file after file, are in the order of this column's dates."""
         files = enumerate(_times_of(column, task, blocks))
         return are_in_order((np.full(len(times), number), times) for number, times in files)
 
@@ -117,6 +124,7 @@ def _only_date_column(
 
 
 def _may_hold_dates(kind: pa.DataType) -> bool:
+    """Tell whether a column of this Arrow type could hold dates, perhaps written as text."""
     return bool(is_text(kind) or kind == MIXED or pa.types.is_temporal(kind) or pa.types.is_null(kind))
 
 
@@ -130,7 +138,10 @@ def _summary_of(column: str, task: TaskConfig, blocks: Sequence[Sequence[Rows]])
 
 
 def _times_of(summary: ColumnSummary, task: TaskConfig, blocks: Sequence[Sequence[Rows]]) -> list[Times]:
-    """Read a column as training does, in each file."""
+    """Read the times in the column of `summary` as training does, and return an array for each file.
+
+    Dates become seconds, and a missing time becomes minus infinity.
+    """
     settings = TaskSettings.of(task)
     if summary.holds_dates:
         dates = summary.date_column

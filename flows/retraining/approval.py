@@ -13,7 +13,7 @@ from shardfit.storage.registry.versions import Version
 from shardfit.storage.runs.run_history import RunHistory
 
 # The fields of a decision that do not carry over to its approval.
-_OF_WAITING = {"at", "pending", "halt", "blamed", "drifting", "refutes_drift", "losses", "event"}
+_FIELDS_NOT_CARRIED_OVER = {"at", "pending", "halt", "blamed", "drifting", "refutes_drift", "losses", "event"}
 
 
 def approve(config: Config) -> Decision | None:
@@ -36,7 +36,7 @@ def approve(config: Config) -> Decision | None:
         result = waiting.pending.result
         model = RunHistory(registry.home / "runs" / (result.refit_run or result.run)).model_folder(result.best_epoch)
         require_predictions(model, config, "The challenger")
-        fields = waiting.model_dump(exclude=_OF_WAITING)
+        fields = waiting.model_dump(exclude=_FIELDS_NOT_CARRIED_OVER)
         fields["reason"] = f"It was approved. {waiting.reason}"
         fields["waived"] = "data checks"
         if any(each.event for each in registry.decisions):

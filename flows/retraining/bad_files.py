@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
+from shardfit.kinds.ancestors import Champion
 from shardfit.kinds.protocol import Kind
 from shardfit.promotion.limits import MOST_SHOWN
 from shardfit.storage.registry.entries import Acceptance, Decision, Undecided
@@ -29,7 +30,7 @@ class BadFiles:
     def all_new(self) -> dict[str, str]:
         """Give the hashes of the new files, unless an old one has changed and may as well be the cause."""
         known = self._of_the_champion or {}
-        if any(known.get(name, sha256) != sha256 for name, sha256 in self._tonight.items()):
+        if any(known[name] != sha256 for name, sha256 in self._tonight.items() if name in known):
             return {}
         return dict(self._arrived)
 
@@ -39,14 +40,31 @@ class BadFiles:
         return found if len(found) < len(self._arrived) else []
 
     def to_try_again(self) -> list[str]:
-        """List the files of one earlier stop. The stops take turns, so a bad file keeps no harmless one out."""
+        """List the files that one earlier stop blamed, to give them another try tonight.
+
+        The stops take turns from one decision to the next, so a bad file keeps no harmless one out.
+        """
         stop_of = self._stop_of_each_file()
         stops = sorted(set(stop_of.values()))
         turn = stops[len(self._registry.decisions) % len(stops)]
         return [name for name, stop in stop_of.items() if stop == turn]
 
+    def has_replaced_a_file(self, version: Champion, parent: Champion) -> bool:
+        """Whether a file that `version` was trained on, and its `parent` was not, has other content tonight.
+
+        A module's items have no ids, so one with a corrected label only shows as one that vanished and one that is new.
+        """
+        lists = FileLists(self._registry.home)
+        of_version = lists.read(version.version.data_fingerprint) or {}
+        of_parent = lists.read(parent.version.data_fingerprint) or of_version
+        added = of_version.keys() - of_parent.keys()
+        return any(self._tonight[name] != of_version[name] for name in added if name in self._tonight)
+
     def _stop_of_each_file(self) -> dict[str, int]:
-        """Give each blamed file that is still as it was the number of the log entry that first blamed it."""
+        """Map each file that stopped a night, and is still as it was, to the number of the entry that first blamed it.
+
+        A later acceptance clears the files of its findings, or all files if it accepts the whole data.
+        """
         stop_of: dict[str, int] = {}
         for number, entry in enumerate(self._registry.entries):
             if isinstance(entry, Acceptance):
@@ -60,10 +78,12 @@ class BadFiles:
 
     @cached_property
     def _tonight(self) -> dict[str, str]:
+        """The hash of each of tonight's training files, by its name."""
         return self._kind.training_files()
 
     @cached_property
     def _of_the_champion(self) -> Mapping[str, str] | None:
+        """The hash of each file that the champion was trained on, or None if there is no champion or no such list."""
         if (number := self._registry.champion_number) is None:
             return None
         return FileLists(self._registry.home).read(self._registry.promotions[number].fingerprints.data)
@@ -85,12 +105,13 @@ def mentions(text: str, file: str) -> bool:
 
 
 def left_out_sentence(names: Sequence[str]) -> str:
+    """Write the sentences that name the files which a night does without, and say how to let them in."""
     advice = "Repair or remove that, or retrain once with --accept-data."
     return f"Left out, after stopping an earlier night: {shown_names(names)}. {advice}"
 
 
 def arrival_sentences(names: Iterable[str], left_out: Sequence[str]) -> list[str]:
-    """A sentence that names the new files which were trained on, if there are any."""
+    """List one sentence that names the new files which were trained on, or none if there are no such files."""
     used = [name for name in names if name not in left_out]
     return [f"New since the champion: {shown_names(used)}."] if used else []
 

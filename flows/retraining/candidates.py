@@ -34,9 +34,9 @@ class Candidate:
         return cls(recipe, spec, run)
 
     def gain_over(self, other: "Candidate", engine: Engine) -> float:
-        """Tell by which share its dev loss is below the other's, as a mean over the tasks.
+        """Return the share by which this candidate's dev loss is below the other's, as a weighted mean over the tasks.
 
-        Both have the same dev rows. Where those are weighted by age, its own weights count for both.
+        Both have the same dev rows. Where those are weighted by age, this candidate's row weights count for both.
         """
         own = self._dev_losses()
         theirs = other._dev_losses()
@@ -46,11 +46,15 @@ class Candidate:
         return fmean(gains, [self.recipe.config.tasks[task].weight for task in own])
 
     def _dev_losses(self) -> dict[str, float]:
+        """Give each task's dev loss at the run's best epoch."""
         best = self.run.epochs[self.run.verdict.best_epoch - 1]
         return {task: metrics["loss"] for task, metrics in best.dev.items()}
 
     def _losses_on(self, other: RunSpec, engine: Engine) -> dict[str, float]:
-        """Score its best epoch on data that differs from its own only in the rows' weights."""
+        """Give each task's loss for this candidate's best epoch on the dev rows of another run.
+
+        Those are the same rows, but weighted in the other run's way.
+        """
         start = self.run.start
         spec = replace(self.spec, data=other.data, size=start.size, constants=start.constants)
         epoch = self.run.verdict.best_epoch

@@ -6,12 +6,17 @@ from shardfit.storage.registry.registry import Registry
 
 
 def send_owed_events(registry: Registry, page: RunPage) -> None:
-    """Send the events of tonight's decision, and of any night that was killed just after its commit."""
+    """Send a Prefect event for each decision that has had none, and log it as sent.
+
+    That is tonight's decision, and that of any night which was killed just after its commit.
+    """
     if not page.is_seen:
         return
     for decision in registry.unannounced():
         champion = decision.version or decision.against
-        later = {task: {"rows": each.rows, **each.metrics} for task, each in decision.champion_on_new_rows.items()}
+        on_new_rows = {
+            task: {"rows": each.rows, **each.metrics} for task, each in decision.champion_on_new_rows.items()
+        }
         page.emit(
             decision.outcome,
             # With the same id, the server takes an event that is sent twice for one.
@@ -22,7 +27,7 @@ def send_owed_events(registry: Registry, page: RunPage) -> None:
             run=decision.run,
             challenger={task: found.metrics for task, found in decision.challenger.items()},
             champion={task: found.metrics for task, found in decision.champion.items()},
-            champion_on_new_rows=later or None,
+            champion_on_new_rows=on_new_rows or None,
             row_changes={task: each.model_dump() for task, each in decision.row_changes.items()} or None,
         )
         registry.note(Announcement(event=decision.event))

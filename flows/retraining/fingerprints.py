@@ -6,7 +6,10 @@ from shardfit.storage.registry.entries import Fingerprints
 
 
 def fingerprints_of(kind: Kind) -> Fingerprints:
-    """Describe what a retrain is given, without opening a file that has not changed. The champion has no part in it."""
+    """Hash a retrain's data, its training settings and its gate's settings, to tell if any is new since a decision.
+
+    No file is opened unless it has changed. The champion has no part in the hashes.
+    """
     config = kind.config
     settings = config.model_dump(
         mode="json",

@@ -25,28 +25,37 @@ _FEWEST_FILES = 5
 
 
 def with_standing_choice(kind: Kind, champion: Champion | None) -> Kind:
-    """Give each task that leaves its half-life open the one that was chosen for the champion."""
+    """Return the kind with the champion's half-life set for each task whose half_life is auto.
+
+    A half-life is the age at which a row counts half in training. A choice is kept for several versions.
+    """
     if champion is None:
         return kind
     chosen = {}
     for task, old in champion.tasks.items():
-        was_open = champion.version.config["tasks"][old.task].get("half_life") == AUTO
-        if was_open and old.rows and task in _open_tasks(kind):
+        was_auto = champion.version.config["tasks"][old.task].get("half_life") == AUTO
+        if was_auto and old.rows and task in _tasks_with_auto_half_life(kind):
             with suppress(DamageError):
                 chosen[task] = old.rows.index().half_life or AUTO
     return _with_half_lives(kind, chosen)
 
 
 def tasks_to_choose_for(kind: Kind, standing: Recipe, champion: Champion | None, *, is_forced: bool) -> list[str]:
-    """List the tasks whose half-life is chosen anew tonight."""
+    """List the tasks whose half-life, the age at which a row counts half, is chosen anew tonight.
+
+    A choice is due every few versions. A task needs enough dev rows, and rows that came in a known order. `standing` is
+    tonight's recipe with the half-lives that were chosen before.
+    """
     is_due = is_forced or champion is None or champion.version.number % _VERSIONS_PER_CHOICE == 0
     if not is_due or kind.config.training.max_minutes:
         return []
     versions = champion.version.number if champion else 0
-    has_arrivals = versions >= _VERSIONS_PER_CHOICE or len(kind.training_files()) >= _FEWEST_FILES
-    indexes = {task: standing.rows[task].index() for task in _open_tasks(kind)}
+    arrives_in_order = versions >= _VERSIONS_PER_CHOICE or len(kind.training_files()) >= _FEWEST_FILES
+    indexes = {task: standing.rows[task].index() for task in _tasks_with_auto_half_life(kind)}
     return [
-        task for task, each in indexes.items() if each.counts.dev >= _FEWEST_DEV_ROWS and (each.time or has_arrivals)
+        task
+        for task, each in indexes.items()
+        if each.counts.dev >= _FEWEST_DEV_ROWS and (each.time or arrives_in_order)
     ]
 
 
@@ -73,7 +82,7 @@ def choose_half_life(
     return best.recipe
 
 
-def _open_tasks(kind: Kind) -> list[str]:
+def _tasks_with_auto_half_life(kind: Kind) -> list[str]:
     """List the tasks whose half-life the dev rows may choose."""
     tasks = kind.config.tasks
     return [name for name, task in tasks.items() if task.half_life == AUTO and task.can_weigh_rows and not task.dev]

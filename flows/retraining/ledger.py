@@ -11,10 +11,11 @@ from shardfit.core.cancellation import stop_if_cancelled
 from shardfit.core.errors import DamageError, InputError, ShardfitError
 from shardfit.core.locations import redacted, redacted_within
 from shardfit.data.datasets.prepared import TaskData, profiles_in
-from shardfit.data.rows.keyed_rows import KeyedRows, RowIndex
+from shardfit.data.rows.keyed_rows import KeyedRows
 from shardfit.data.rows.old_rows import are_still_there
 from shardfit.flows.retraining.bad_files import BadFiles, arrival_sentences, left_out_sentence
 from shardfit.flows.retraining.judgement import Judgement
+from shardfit.flows.retraining.stops import BrokenDataError, broken_data_error, require_dev_rows, require_dev_settings
 from shardfit.flows.runtime.progress import Notice, Status, announce
 from shardfit.flows.training.recipe import Recipe
 from shardfit.kinds.ancestors import Champion, starting_tasks
@@ -41,7 +42,10 @@ class Waivers:
     accept_data: bool
 
     def reopen(self, earlier: Decision) -> bool:
-        """Whether a rejection may have come from a test that is waived now."""
+        """Tell whether these flags call for judging the data of an `earlier` decision again, instead of skipping.
+
+        They do if it left files out, or if its challenger may have lost by a test that is switched off now.
+        """
         if earlier.left_out and (self.accept_data or self.ignore_champion):
             return True
         if earlier.version or earlier.against is None or earlier.waived == "champion":
@@ -62,15 +66,6 @@ class _Traces:
     blamed: dict[str, str] = field(default_factory=dict)
 
 
-class BrokenDataError(InputError):
-    """The data checks or the gate have stopped the night."""
-
-    @property
-    def causes(self) -> str:
-        """The lines between the verdict and the advice."""
-        return " ".join(line.strip() for line in str(self).splitlines()[1:-1])
-
-
 class Ledger:
     """The writer of one night's entries in the registry's log.
 
@@ -86,46 +81,42 @@ class Ledger:
         self._sends_events = sends_events
         self._is_decided = False
         self.bad_files: BadFiles | None = None
+        # The files that tonight does without, since they stopped an earlier night.
         self.left_out: Sequence[str] = ()
         self._traces = _Traces()
         self._runs: dict[str, Run] = {}
 
     def begin(self, kind: Kind, fingerprints: Fingerprints) -> None:
         """Start a night on data with these fingerprints, and load the champion."""
-        for name, task in self._config.tasks.items():
-            if not (task.dev or task.dev_fraction):
-                raise InputError(
-                    f"tasks.{name}.dev_fraction is 0, so no rows are left to judge a challenger on. Raise it, or set "
-                    f"tasks.{name}.dev."
-                )
+        require_dev_settings(self._config)
         self.fingerprints = fingerprints
-        self._against = self.registry.champion_number
-        self._standing = None
+        self._champion_number = self.registry.champion_number
+        self._registered_champion = None
         self._traces = _Traces(fingerprints.data)
         self.bad_files = BadFiles(self.registry, kind)
         if self.waivers.ignore_champion:
-            # It only lends its keys, so it may as well be broken.
+            # An ignored champion only gives tonight's rows their keys, so a damaged one must not stop the night.
             with suppress(InputError, DamageError, FileNotFoundError):
-                self._standing = Champion.of(self.registry, self._config)
+                self._registered_champion = Champion.of(self.registry, self._config)
         elif champion := Champion.of(self.registry, self._config):
             champion.require_comparable(self._config)
             self.champion = champion
-            self._standing = champion
+            self._registered_champion = champion
         self.is_accepted = self.registry.has_accepted(fingerprints.data)
 
     def rows_to_read(self, kind: Kind, champion: Champion | None) -> dict[str, RowsJob]:
         """Make the job that reads each task's rows, and matches them with the champion's."""
         starts = starting_tasks(kind.config)
-        standing = champion or self._standing
-        champions = standing.tasks if standing else {}
+        to_match = champion or self._registered_champion
+        champion_tasks = to_match.tasks if to_match else {}
         return {
             task: ReadJob(
                 kind,
                 task,
                 starts.get(task),
                 is_nightly=True,
-                champion=champions.get(task),
-                is_ignored=self.waivers.ignore_champion and task in champions,
+                champion=champion_tasks.get(task),
+                is_ignored=self.waivers.ignore_champion and task in champion_tasks,
             )
             for task in kind.config.tasks
         }
@@ -133,16 +124,19 @@ class Ledger:
     def ancestors(self) -> Iterator[Champion]:
         """Yield the kept versions from which the champion descends, newest first."""
         kept = self.registry.kept()
-        if self._against is None:
+        if self._champion_number is None:
             return
-        number = self.registry.promotions[self._against].against
+        number = self.registry.promotions[self._champion_number].against
         while number and number in kept:
             if ancestor := Champion.of(self.registry, self._config, number):
                 yield ancestor
             number = self.registry.promotions[number].against
 
     def rows_held_for_drift(self) -> dict[str, KeyedRows]:
-        """Each task's rows on the night whose drift is still to be confirmed, if there was one."""
+        """Give each task's rows of the night that was held because its new rows looked like drift, if there was one.
+
+        Such a night waits for later rows to show whether the data has really moved, or was faulty.
+        """
         held = self.registry.held_for_drift()
         if held is None:
             return {}
@@ -164,16 +158,20 @@ class Ledger:
         self._traces.row_changes = _row_changes(recipe)
         for task, index in indexes.items():
             if index.changes:
-                number = champion.version.number if champion else self._against
+                number = champion.version.number if champion else self._champion_number
                 announce(Status(f"{task}: against version {number}, the rows are {index.changes}"))
             elif self.champion and task in self.champion.tasks:
                 announce(
                     Notice(f"{task}: the champion's rows are gone from the store, so its stored dev scores stand in.")
                 )
-            _require_dev_rows(f"tasks.{task}", index)
+            require_dev_rows(f"tasks.{task}", index)
 
     def stop_at(self, findings: Sequence[Finding]) -> None:
-        """Stop at the harmful findings that were not accepted, and make a note of the others."""
+        """Raise `BrokenDataError` if a finding of the data checks is harmful and not accepted. Announce the others.
+
+        With --accept-data, tonight's findings are logged as accepted. An earlier acceptance counts while its rows are
+        still in the data.
+        """
         harmful = [each for each in findings if each.is_harmful]
         flaws = tuple(dict.fromkeys((each.file, each.column) for each in harmful))
         if self.champion and self.waivers.accept_data and not self.is_accepted:
@@ -184,7 +182,7 @@ class Ledger:
         faults = [each for each in harmful if (each.file, each.column) not in accepted]
         if faults and not self.is_accepted:
             self._traces.findings = flaws
-            raise self._stop(sentences_of(faults))
+            raise broken_data_error(self._champion_number, sentences_of(faults))
         for sentence in sentences_of(harmful):
             announce(Notice(f"Accepted: {sentence}"))
         for sentence in sentences_of(each for each in findings if not each.is_harmful):
@@ -199,12 +197,18 @@ class Ledger:
         return False
 
     def claim(self, run: Run, data: Mapping[str, TaskData]) -> None:
-        """Log the attempt, since retention may remove what retrain began, and only that."""
+        """Log that retrain is starting this run on this prepared data, unless the log says so already.
+
+        Retention later removes the runs and the data that are logged in this way, and only those.
+        """
         run.outer_leases.append(self.registry.lease)
         self._runs[run.name] = run
         refit_of = run.identity.get("refit_of")
         self._traces.run = refit_of or run.name
-        if not run.started and run.name not in [attempt.run for attempt in self.registry.attempts[-1:]]:
+        if run.started:
+            return
+        attempts = self.registry.attempts
+        if not attempts or attempts[-1].run != run.name:
             prepared = [each.fingerprint for each in data.values()]
             self.registry.note(Attempt(run=run.name, prepared=prepared, refit_of=refit_of, rows=self._traces.rows))
 
@@ -216,7 +220,10 @@ class Ledger:
         return None
 
     def commit(self, judgement: Judgement) -> Decision:
-        """Log the decision. After one that stops the night, raise `BrokenDataError`."""
+        """Log the night's decision, and promote or hold a challenger that was not rejected.
+
+        If the decision stops the night, raise `BrokenDataError` once it is logged.
+        """
         stop_if_cancelled()
         ruling = judgement.ruling
         decision = self._decision(judgement)
@@ -226,21 +233,25 @@ class Ledger:
             FileLists(self.registry.home).write(self.fingerprints.data, judgement.night.kind.training_files())
             version = Version(
                 number=self.registry.next_number,
-                parent=self._against,
+                parent=self._champion_number,
                 warm_start=judgement.recipe.config.model.init_from != self._config.model.init_from,
                 data_fingerprint=self.fingerprints.data,
                 config=redacted_within(self._config.model_dump(mode="json")),
                 result=judgement.result,
                 libraries=library_versions(),
             )
-            decision = self._keep(decision, judgement, version)
+            decision = self._promote_or_hold(decision, judgement, version)
         self._is_decided = True
         if ruling.outcome == "stopped":
-            raise self._stop([decision.reason, *arrival_sentences(decision.blamed, self.left_out)])
+            causes = [decision.reason, *arrival_sentences(decision.blamed, self.left_out)]
+            raise broken_data_error(self._champion_number, causes)
         return decision
 
-    def _keep(self, decision: Decision, judgement: Judgement, version: Version) -> Decision:
-        """Promote the challenger, or let it wait for approval."""
+    def _promote_or_hold(self, decision: Decision, judgement: Judgement, version: Version) -> Decision:
+        """Promote the challenger, or log that it waits for `shardfit approve`, and return the logged decision.
+
+        A waiting one is logged with the new files that look like drift, or that are blamed for the stop.
+        """
         challenger = judgement.challenger
         outcome = judgement.ruling.outcome
         if outcome == "promoted":
@@ -266,7 +277,7 @@ class Ledger:
         evidence = judgement.comparison.evidence
         sentences = [judgement.ruling.reason]
         judge = judgement.night.champion
-        if judge and judge.version.number != self._against:
+        if judge and judge.version.number != self._champion_number:
             sentences.append(
                 f"The old rows are again as version {judge.version.number} had them, so that was the judge."
             )
@@ -277,12 +288,12 @@ class Ledger:
             run=result.run,
             epoch=result.best_epoch,
             weights_sha256=result.weights_sha256,
-            against=self._against,
+            against=self._champion_number,
             reason=" ".join(sentences),
             challenger=judgement.comparison.challenger,
             champion=judgement.comparison.champion,
             champion_on_new_rows=judgement.review.on_new_rows,
-            waived=self._waived,
+            waived=self._waived_test,
             rows=judgement.recipe.row_names(judgement.challenger.data),
             row_changes=_row_changes(judgement.recipe),
             event=uuid.uuid4() if self._sends_events else None,
@@ -293,28 +304,23 @@ class Ledger:
             trained_rows=sum(sum(each.examples.values()) for run in self._runs.values() for each in run.round_ends),
         )
 
-    def _stop(self, sentences: Sequence[str]) -> BrokenDataError:
-        """Make the error that stops the night, with these sentences and the ways out."""
-        return BrokenDataError(
-            "\n  ".join([f"The data looks broken, so version {self._against} stays the champion.", *sentences])
-            + "\nRepair the data. If the change is meant, or the champion's own data was wrong, run "
-            "`shardfit approve`, or retrain once with --accept-data."
-        )
-
     def note_skip(self, reason: str) -> None:
         """Log a skipped night only after a stop or a failure, which would otherwise seem to go on."""
         if self.registry.open_trouble:
             self.registry.note(Undecided(outcome="skipped", reason=reason, against=self.registry.champion_number))
 
     def note_trouble(self, error: Exception) -> None:
-        """Log that the night stopped at bad input, or failed."""
+        """Log that `error` ended the night before a decision: as stopped if it is bad input, and else as failed.
+
+        The entry names the files to blame, and what the night has left in the store.
+        """
         if self._is_decided:
             return
         self.registry.refresh()
         reason = str(error) if isinstance(error, ShardfitError) else repr(error)
         if self.bad_files and isinstance(error, InputError):
             named = (file for file, _ in self._traces.findings)
-            self._traces.blamed = self.bad_files.blame(reason, named) or self._blame_on_the_whole(error)
+            self._traces.blamed = self.bad_files.blame(reason, named) or self._blame_all_new_files(error)
         if self.left_out:
             # Approving this night must not let the files in that it did without.
             self._traces.data = None
@@ -326,32 +332,20 @@ class Ledger:
         )
         self.registry.note(entry)
 
-    def _blame_on_the_whole(self, error: InputError) -> dict[str, str]:
+    def _blame_all_new_files(self, error: InputError) -> dict[str, str]:
         """Blame all new files, if the checks or the gate stopped the night without naming one."""
         if self.bad_files and isinstance(error, BrokenDataError):
             return self.bad_files.all_new()
         return {}
 
     @property
-    def _waived(self) -> Literal["data checks", "champion"] | None:
+    def _waived_test(self) -> Literal["data checks", "champion"] | None:
+        """What tonight's challenger was spared: the comparison with the champion, the data checks, or nothing."""
         if self.waivers.ignore_champion:
             return "champion"
         return "data checks" if self.is_accepted else None
 
 
 def _row_changes(recipe: Recipe) -> dict[str, RowChanges]:
+    """Give how each task's rows differ from the champion's, for the tasks where that is known."""
     return {task: changes for task, rows in recipe.rows.items() if (changes := rows.index().changes)}
-
-
-def _require_dev_rows(key: str, index: RowIndex) -> None:
-    """Refuse a task that has no rows on which to judge a challenger."""
-    if not index.counts.dev:
-        raise InputError(
-            f"{key}.train has so few rows ({index.counts.train}) that none was held out to judge a challenger on. Add "
-            f"rows, or set {key}.dev."
-        )
-    if index.training_file_rows < index.rows and not index.counts.apart:
-        raise InputError(
-            f"Every row of {key}.dev is in {key}.train too, so a challenger cannot be judged on them. Take those rows "
-            f"out of train, or remove {key}.dev."
-        )

@@ -22,5 +22,6 @@ def mirrored(config: Config) -> Iterator[None]:
 
 
 def _mirror(config: Config) -> None:
+    """Copy to MLflow what it lacks of the registry, and announce any notes from that."""
     for note in mirror_registry(config, trusted_address):
         announce(Notice(note))

@@ -4,13 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from shardfit.configs.own_module import TORCH
 from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError, ShardfitError, listed
 from shardfit.core.figures import figure
 from shardfit.core.locations import redacted
 from shardfit.flows.retraining.bad_files import mentions, shown_names
-from shardfit.flows.retraining.ledger import BrokenDataError
+from shardfit.flows.retraining.stops import BrokenDataError
 from shardfit.learning.profiles.profiles import TARGET
 from shardfit.promotion.decay import has_decayed, is_stale
 from shardfit.promotion.limits import MOST_SHOWN
@@ -31,9 +30,11 @@ def news_of(config: Config, registry: Registry | None, began: datetime, error: E
     """List what there is to tell of the night that `began` then. `registry` is None if the store cannot be read."""
     nights = [night for night in registry.nights if night.at >= began] if registry else []
     night = nights[-1] if nights else None
-    news = list(_trouble(config, night, error))
+    news = []
+    if error is not None:
+        news.append(_news_of_an_error(config, night, error))
     if isinstance(night, Decision):
-        news += _of_a_decision(night)
+        news += _news_of_a_decision(night)
     if registry and (number := registry.champion_number):
         promotion = registry.promotions[number]
         if is_stale(promotion, config.retrain, datetime.now(UTC)):
@@ -45,13 +46,13 @@ def news_of(config: Config, registry: Registry | None, began: datetime, error: E
     return news
 
 
-def _trouble(config: Config, night: Decision | Undecided | None, error: Exception | None) -> Iterator[News]:
-    """Tell of a night that ended in an error, without its message."""
-    if error is None:
-        return
+def _news_of_an_error(config: Config, night: Decision | Undecided | None, error: Exception) -> News:
+    """Say that the night failed or stopped, with the files and columns at fault.
+
+    The error's own message is left out, since it may quote a row.
+    """
     if not isinstance(error, InputError):
-        yield News("the night failed", f"The retrain failed with {type(error).__name__}.")
-        return
+        return News("the night failed", f"The retrain failed with {type(error).__name__}.")
     lines = ["The retrain stopped at its data or its settings."]
     if isinstance(error, BrokenDataError):
         lines = ["The retrain stopped, since the data looks broken."]
@@ -59,7 +60,7 @@ def _trouble(config: Config, night: Decision | Undecided | None, error: Exceptio
         lines.append(f"Files: {shown_names(files)}")
     if columns := _columns_at_fault(config, night, error):
         lines.append(f"Columns: {listed(columns, MOST_SHOWN)}")
-    yield News("the night stopped", "\n".join(lines))
+    return News("the night stopped", "\n".join(lines))
 
 
 def _files_at_fault(config: Config, night: Decision | Undecided | None, error: InputError) -> list[str]:
@@ -99,8 +100,8 @@ def _columns_at_fault(config: Config, night: Decision | Undecided | None, error:
 
 def _checked_columns(config: Config, findings: Sequence[Flaw]) -> list[str]:
     """List the columns in which the data checks found a fault, with the target by its own name."""
-    # The findings on a module's items name no columns, and may quote a class.
-    if any(task.type == TORCH for task in config.tasks.values()):
+    # A network of the user's own reads its files itself, so its findings name no columns, and may quote a class.
+    if not config.model_kind.builds_network:
         return []
     targets = {task.target for task in config.tasks.values() if task.target}
     columns = []
@@ -113,8 +114,8 @@ def _checked_columns(config: Config, findings: Sequence[Flaw]) -> list[str]:
     return list(dict.fromkeys(columns))
 
 
-def _of_a_decision(decision: Decision) -> Iterator[News]:
-    """Tell of a challenger that is held, and of a champion that has decayed."""
+def _news_of_a_decision(decision: Decision) -> Iterator[News]:
+    """Yield news of a challenger that waits for approval, and of a champion that does clearly worse on new rows."""
     if decision.outcome == "held":
         yield News("a challenger waits for approval", "A challenger is held. `shardfit approve` promotes it.")
     for task, found in decision.champion_on_new_rows.items():

@@ -26,7 +26,10 @@ class _UnsentError(Exception):
 
 @contextmanager
 def notifying(config: Config) -> Iterator[None]:
-    """Send at most one notice when the night within ends. One that was cancelled or shut out is no night."""
+    """Send at most one notice when the retrain within the block ends.
+
+    None is sent if it was cancelled, or if another process holds the lease.
+    """
     began = datetime.now(UTC)
     try:
         yield
@@ -61,12 +64,14 @@ def _notify(config: Config, began: datetime, error: Exception | None) -> None:
 
 
 def _read_registry(config: Config) -> Registry:
+    """Open the model's registry and read its log now, so that a store which cannot be read fails here."""
     registry = Registry(config)
     registry.refresh()
     return registry
 
 
 def _body(news: Sequence[News], registry: Registry | None) -> str:
+    """Write a notice's body: a line for each piece of news, and one that says which version is in use."""
     lines = [each.text for each in news]
     if registry is None:
         lines.append("The store cannot be read. The run's log has the details.")
@@ -78,6 +83,8 @@ def _body(news: Sequence[News], registry: Registry | None) -> str:
 
 
 class _AppriseRecipient:
+    """The service whose Apprise URL is in an environment variable."""
+
     def __init__(self, variable: str) -> None:
         # Importing it takes time that other runs should not spend.
         from apprise import Apprise
@@ -89,20 +96,25 @@ class _AppriseRecipient:
             raise _UnsentError(f"{variable} holds no URL that Apprise knows. Write it like json://HOST/PATH")
 
     def send(self, subject: str, body: str) -> None:
+        """Send the notice as plain text, and raise `_UnsentError` if the service does not take it."""
         if not self._apprise.notify(body, subject, notify_type="warning", body_format="text"):
             raise _UnsentError("the service refused the notice, or did not answer. Check its URL")
 
 
 class _BlockRecipient:
+    """A notification block on the Prefect server."""
+
     def __init__(self, name: str) -> None:
         self._block: Any = Block.load(_with_its_type(name), _sync=True)  # type: ignore[call-arg]
 
     def send(self, subject: str, body: str) -> None:
+        """Send the notice, and raise any failure, which the block would otherwise only log."""
         with self._block.raise_on_failure():
             self._block.notify(body, subject)
 
 
 def _recipient(notify: str) -> _AppriseRecipient | _BlockRecipient:
+    """Open what the setting `notify` names: an environment variable with an Apprise URL, or a Prefect block."""
     variable = variable_in(notify)
     return _AppriseRecipient(variable) if variable else _BlockRecipient(notify)
 

@@ -62,18 +62,18 @@ def apply_retention(registry: Registry, keep: int, lease_seconds: float) -> list
         delete_rows(registry.home, spare_rows)
     for version, source in _unchecked_reference_rows(registry, keep):
         erase_from_reference_rows(version, source)
-    decisions = [*_kept(registry, keep), *registry.decisions[-1:]]
+    decisions = [*_kept_promotions(registry, keep), *registry.decisions[-1:]]
     FileLists(registry.home).keep_only({decision.fingerprints.data for decision in decisions})
     return numbers
 
 
 def _spare_versions(registry: Registry, keep: int, folders: set[str]) -> set[str]:
     """Pick the folders that belong to no kept version, such as those of promotions that were killed."""
-    ours = {name for name in folders if name.partition("-")[0].isdigit()}
-    return ours - {decision.folder for decision in _kept(registry, keep)}
+    version_folders = {name for name in folders if name.partition("-")[0].isdigit()}
+    return version_folders - {decision.folder for decision in _kept_promotions(registry, keep)}
 
 
-def _kept(registry: Registry, keep: int) -> list[Decision]:
+def _kept_promotions(registry: Registry, keep: int) -> list[Decision]:
     """List the promotions of the newest versions, of the champion and of its parent."""
     promotions = registry.promotions
     champion = registry.champion_number
@@ -87,7 +87,7 @@ def _kept(registry: Registry, keep: int) -> list[Decision]:
 def _old_runs(registry: Registry, keep: int) -> set[str]:
     """Name the runs of retrain that are no longer needed. A refit goes with the run that it follows."""
     attempts = [attempt for attempt in registry.attempts if not attempt.refit_of]
-    newest: list[Attempt | Decision] = [*attempts[-keep:], *registry.decisions[-1:], *_kept(registry, keep)]
+    newest: list[Attempt | Decision] = [*attempts[-keep:], *registry.decisions[-1:], *_kept_promotions(registry, keep)]
     runs = registry.home / "runs"
     old = {attempt.run for attempt in attempts} - {each.run for each in newest}
     old -= {name for name in old & set(runs.folders()) if is_kept(runs / name)}
@@ -96,20 +96,29 @@ def _old_runs(registry: Registry, keep: int) -> set[str]:
 
 def _spare_data(registry: Registry, old: set[str]) -> set[str]:
     """Name the prepared data that only the `old` runs, or earlier nights without a decision, have used."""
-    made = {each for attempt in registry.attempts if attempt.run in old for each in attempt.prepared}
-    made |= {each for night in registry.nights[:-1] if isinstance(night, Undecided) for each in night.prepared}
-    made -= {each for attempt in registry.attempts if attempt.run not in old for each in attempt.prepared}
-    made -= {each for night in registry.nights[-1:] if isinstance(night, Undecided) for each in night.prepared}
-    spare = made & set((registry.home / "prepared").folders())
+    used_earlier: set[str] = set()
+    still_needed: set[str] = set()
+    for attempt in registry.attempts:
+        if attempt.run in old:
+            used_earlier.update(attempt.prepared)
+        else:
+            still_needed.update(attempt.prepared)
+    nights = registry.nights
+    for night in nights[:-1]:
+        if isinstance(night, Undecided):
+            used_earlier.update(night.prepared)
+    if nights and isinstance(nights[-1], Undecided):
+        still_needed.update(nights[-1].prepared)
+    spare = (used_earlier - still_needed) & set((registry.home / "prepared").folders())
     if not spare:
         return spare
     return spare - {each for run in runs_in(registry.home) for each in run.prepared.values()}
 
 
 def _spare_chunks(registry: Registry) -> list[Prepared]:
-    """List the data whose training chunks can go, since they can be made again from the keyed rows.
+    """List the prepared data whose training chunks can be deleted, since the stored rows can make them again.
 
-    Those of the last night stay until it is decided, so that it can resume.
+    Those of the last night stay until it is decided, so that it can resume. So do those that `train` has used.
     """
     made = {each for attempt in registry.attempts for each in attempt.prepared}
     undecided = list(takewhile(lambda entry: not isinstance(entry, Decision), reversed(registry.entries)))
@@ -129,28 +138,44 @@ def _spare_chunks(registry: Registry) -> list[Prepared]:
 
 
 def _is_keyed(data: Prepared) -> bool:
+    """Whether the data was prepared from keyed rows, and so can be made again. Damaged data counts as not."""
     with suppress(DamageError):
         return data.is_keyed
     return False
 
 
 def _spare_rows(registry: Registry, keep: int) -> list[KeyedRows]:
-    """List the rows that retrain read, but for those of the versions, the last night and the runs that train used."""
-    undecided = filter(None, [registry.waiting(), registry.held_for_drift()])
-    wanted = [decision.rows for decision in (*_kept(registry, keep), *undecided)]
-    named = (entry for entry in reversed(registry.entries) if isinstance(entry, Attempt | Decision | Undecided))
-    wanted += [next((entry.rows for entry in named if entry.rows), {}), _last_trusted_rows(registry)]
-    nights = {night_of(name) for rows in wanted for name in rows.values()}
+    """List the stored rows that retrain read and that can be deleted.
+
+    Those of the kept versions, of a held challenger, of the last night and of the runs that `train` used must stay.
+    """
+    held = filter(None, [registry.waiting(), registry.held_for_drift()])
+    needed = [decision.rows for decision in (*_kept_promotions(registry, keep), *held)]
+    needed += [_last_read_rows(registry), _last_trusted_rows(registry)]
+    needed_nights = {night_of(name) for rows in needed for name in rows.values()}
     nightly = [rows for rows in stored_rows(registry.home) if rows.name.startswith(NIGHTLY)]
-    if spare := [rows for rows in nightly if night_of(rows.name) not in nights]:
-        runs = registry.home / "runs"
-        kept = (RunHistory(runs / name) for name in runs.folders() if is_kept(runs / name))
-        nights |= {night_of(name) for run in kept for name in run.row_names().values()}
-    return [rows for rows in spare if night_of(rows.name) not in nights]
+    spare = [rows for rows in nightly if night_of(rows.name) not in needed_nights]
+    if not spare:
+        return []
+    runs = registry.home / "runs"
+    runs_of_train = (RunHistory(runs / name) for name in runs.folders() if is_kept(runs / name))
+    nights_of_train = {night_of(name) for run in runs_of_train for name in run.row_names().values()}
+    return [rows for rows in spare if night_of(rows.name) not in nights_of_train]
+
+
+def _last_read_rows(registry: Registry) -> dict[str, str]:
+    """Name each task's stored rows, as of the last night that got as far as reading any."""
+    for entry in reversed(registry.entries):
+        if isinstance(entry, Attempt | Decision | Undecided) and entry.rows:
+            return entry.rows
+    return {}
 
 
 def _last_trusted_rows(registry: Registry) -> dict[str, str]:
-    """Name the rows of the last promotion or acceptance. What they lack was erased on purpose."""
+    """Name each task's stored rows, as of the last promotion or the last acceptance of data.
+
+    A row that these lack was erased on purpose, and not lost by a faulty export.
+    """
     for entry in reversed(registry.entries):
         if isinstance(entry, Acceptance) or (isinstance(entry, Decision) and entry.version):
             return entry.rows
@@ -158,10 +183,14 @@ def _last_trusted_rows(registry: Registry) -> dict[str, str]:
 
 
 def _unchecked_reference_rows(registry: Registry, keep: int) -> list[tuple[KeyedRows, KeyedRows]]:
-    """Pair each version's rows with the last trusted ones, unless its reference rows were checked against those."""
+    """Pair each kept version's rows with the last trusted rows, unless the two were compared already.
+
+    A version keeps copies of some of its rows, its reference rows. A row that the user has since erased from the data
+    must be erased from those too.
+    """
     trusted = _last_trusted_rows(registry)
     pairs = []
-    for decision in _kept(registry, keep):
+    for decision in _kept_promotions(registry, keep):
         for task, name in decision.rows.items():
             source = trusted.get(task)
             if len(trusted) == len(decision.rows) == 1:
@@ -169,4 +198,8 @@ def _unchecked_reference_rows(registry: Registry, keep: int) -> list[tuple[Keyed
                 (source,) = trusted.values()
             if source:
                 pairs.append((KeyedRows(registry.home, name), KeyedRows(registry.home, source)))
-    return [pair for pair in pairs if pair[1].exists() and not ReferenceRows(pair[0]).is_checked_against(pair[1])]
+    return [
+        (version_rows, trusted_rows)
+        for version_rows, trusted_rows in pairs
+        if trusted_rows.exists() and not ReferenceRows(version_rows).is_checked_against(trusted_rows)
+    ]

@@ -29,7 +29,7 @@ _MOST_LOSS = 0.02
 def obstacles_to_an_update(
     recipe: Recipe, champion: Champion, review: Review, registry: Registry, tonight: Fingerprints
 ) -> Iterator[str]:
-    """Yield the reasons why the champion cannot be updated."""
+    """Yield the reasons why tonight cannot be an update, which trains the champion on with mostly new rows."""
     if review.obstacle:
         yield review.obstacle
     if registry.promotions[champion.version.number].fingerprints.settings != tonight.settings:
@@ -55,12 +55,14 @@ def reasons_to_start_afresh(recipe: Recipe, champion: Champion, registry: Regist
 
 
 def best_update(engine: Engine, page: RunPage, recipe: Recipe, champion: Champion) -> Recipe:
-    """Update the champion at each rate, and return the recipe with the lowest dev loss."""
+    """Train the champion on with the new rows, at a low and at the usual learning rate. Return the better recipe."""
     announce(Status(f"Updating version {champion.version.number} with the new rows and a sample of the old ones"))
+    # An update of one epoch is prepared only to count the steps in an epoch.
     first = recipe.update(champion, _RATE_FACTORS[0], 1)
     first.restore(engine)
-    steps = first.find_run()[0].steps_per_epoch
-    epochs = min(max(math.ceil(_FEWEST_STEPS / steps), _FEWEST_EPOCHS), recipe.config.training.max_epochs)
+    spec, _ = first.find_run()
+    wanted_epochs = max(math.ceil(_FEWEST_STEPS / spec.steps_per_epoch), _FEWEST_EPOCHS)
+    epochs = min(wanted_epochs, recipe.config.training.max_epochs)
     low, usual = (Candidate.trained(engine, page, recipe.update(champion, each, epochs)) for each in _RATE_FACTORS)
     return usual.recipe if usual.gain_over(low, engine) > 0 else low.recipe
 

@@ -1,13 +1,14 @@
 """What a night tries before it stops: whether the data is a repair, and whether it can do without a bad file."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from shardfit.core.errors import InputError
 from shardfit.data.rows.old_rows import trace_old_rows
-from shardfit.flows.retraining.bad_files import left_out_sentence
+from shardfit.flows.retraining.bad_files import BadFiles, left_out_sentence
 from shardfit.flows.retraining.judgement import Judgement
-from shardfit.flows.retraining.ledger import BrokenDataError
 from shardfit.flows.retraining.night import Venue, judge_data
+from shardfit.flows.retraining.stops import BrokenDataError
 from shardfit.flows.runtime.progress import Notice, Status, announce
 from shardfit.flows.training.recipe import Recipe
 from shardfit.kinds.ancestors import Champion
@@ -16,14 +17,19 @@ from shardfit.promotion.drift import Drift
 from shardfit.promotion.limits import CLEAR_ERRORS, CLEAR_LOSS, REWRITTEN_SHARE
 from shardfit.storage.models.model_folder import write_profiles
 from shardfit.storage.registry.entries import Decision
-from shardfit.storage.registry.file_lists import FileLists
-from shardfit.storage.registry.registry import Registry
 from shardfit.storage.runs.night_findings import NightFindings, write_night_findings
 from shardfit.tasks.steps import keep_step
 
 
+class _Rewriting(NamedTuple):
+    """How tonight's rows differ from a version's: the largest share of any task's, and whether any row has changed."""
+
+    share: float
+    has_changed_rows: bool
+
+
 def run_night(venue: Venue, kind: Kind) -> tuple[Decision, Judgement]:
-    """Judge tonight's data and commit the decision."""
+    """Train and judge a challenger on tonight's data, store what the report needs, and commit the decision."""
     judgement = _judge_night(venue, kind)
     if judgement.ruling.outcome != "rejected":
         keep_step(venue.engine, judgement.night)
@@ -35,7 +41,10 @@ def run_night(venue: Venue, kind: Kind) -> tuple[Decision, Judgement]:
 
 
 def _judge_night(venue: Venue, kind: Kind) -> Judgement:
-    """Give the files of one earlier stop another try. If that fails, go on without any file that stopped a night."""
+    """Train and judge tonight's challenger, without the files that stopped earlier nights if need be.
+
+    The files of one earlier stop get another try first. If that does not pass the gate, all blamed files are left out.
+    """
     ledger = venue.ledger
     bad_files = ledger.bad_files
     assert bad_files is not None
@@ -67,7 +76,10 @@ def _judge_night(venue: Venue, kind: Kind) -> Judgement:
 
 
 def _as_drift(venue: Venue, kind: Kind, blamed: Sequence[str]) -> Judgement | None:
-    """Judge all files as one drift, which each alone may be too small to show. Return None if they are no drift."""
+    """Judge the data with the `blamed` files back in. Return that judgement if the gate sees a drift, and else None.
+
+    A drift is a real change in the data, which each file alone may be too small to show.
+    """
     judgement = judge_data(venue, kind, venue.ledger.champion)
     if judgement.ruling.drift not in (Drift.UNCONFIRMED, Drift.CONFIRMED):
         return None
@@ -77,57 +89,52 @@ def _as_drift(venue: Venue, kind: Kind, blamed: Sequence[str]) -> Judgement | No
 
 
 def _judge_or_repair(venue: Venue, kind: Kind, *, is_suspect: bool) -> Judgement:
-    """Judge the data against the champion. If that stops a night that repairs history, judge it against an ancestor."""
+    """Judge the data against the champion. If that stops the night, try an earlier version whose rows it restores.
+
+    `is_suspect` says that the data has a file which stopped an earlier night.
+    """
     champion = venue.ledger.champion
     try:
         judgement = judge_data(venue, kind, champion, is_suspect=is_suspect)
     except BrokenDataError:
-        if ancestor := _repaired_to(venue, kind):
+        if ancestor := _ancestor_with_these_rows(venue, kind):
             return judge_data(venue, kind, ancestor, is_suspect=is_suspect)
         raise
-    if judgement.ruling.outcome == "stopped" and (ancestor := _repaired_to(venue, kind)):
+    if judgement.ruling.outcome == "stopped" and (ancestor := _ancestor_with_these_rows(venue, kind)):
         return judge_data(venue, kind, ancestor, is_suspect=is_suspect)
     return judgement
 
 
-def _repaired_to(venue: Venue, kind: Kind) -> Champion | None:
-    """Find the newest kept ancestor whose rows tonight's have returned to, after the champion's had left them."""
+def _ancestor_with_these_rows(venue: Venue, kind: Kind) -> Champion | None:
+    """Find the newest kept ancestor of the champion whose rows tonight's data has gone back to, or return None.
+
+    That is a repair: the champion was trained on faulty rows, which are now put right. The ancestor is then the fair
+    judge of a challenger.
+    """
     ledger = venue.ledger
-    later = ledger.champion
-    if later is None:
+    descendant = ledger.champion
+    if descendant is None:
         return None
-    share, has_changed_rows = _rewritten(venue, kind, later)
-    if share < REWRITTEN_SHARE:
+    since_champion = _rewriting_since(venue, kind, descendant)
+    if since_champion.share < REWRITTEN_SHARE:
         return None
     # An export that merely lacks the newest rows is stale, unless those rows did harm.
-    may_be_a_repair = has_changed_rows
+    may_be_a_repair = since_champion.has_changed_rows
     for ancestor in ledger.ancestors():
-        promotion = ledger.registry.promotions[later.version.number]
+        promotion = ledger.registry.promotions[descendant.version.number]
         did_harm = any(each.is_loss(CLEAR_LOSS, CLEAR_ERRORS) for each in promotion.on_old_rows.values())
         if did_harm or promotion.waived:
             may_be_a_repair = True
         if not may_be_a_repair:
-            may_be_a_repair = _has_replaced_a_file(ledger.registry, kind, later, ancestor)
-        if may_be_a_repair and _rewritten(venue, kind, ancestor)[0] < REWRITTEN_SHARE:
+            may_be_a_repair = BadFiles(ledger.registry, kind).has_replaced_a_file(descendant, ancestor)
+        if may_be_a_repair and _rewriting_since(venue, kind, ancestor).share < REWRITTEN_SHARE:
             return ancestor
-        later = ancestor
+        descendant = ancestor
     return None
 
 
-def _has_replaced_a_file(registry: Registry, kind: Kind, version: Champion, parent: Champion) -> bool:
-    """Whether a file that came with this version now has other content.
-
-    A module's items have no ids, so one with a corrected label only shows as one that vanished and one that is new.
-    """
-    lists = FileLists(registry.home)
-    own = lists.read(version.version.data_fingerprint) or {}
-    earlier = lists.read(parent.version.data_fingerprint) or own
-    tonight = kind.training_files()
-    return any(tonight.get(name, own[name]) != own[name] for name in own.keys() - earlier.keys())
-
-
-def _rewritten(venue: Venue, kind: Kind, version: Champion) -> tuple[float, bool]:
-    """Give the largest share of a task's rows that differ from that version's, and whether any row has changed.
+def _rewriting_since(venue: Venue, kind: Kind, version: Champion) -> _Rewriting:
+    """Read tonight's rows, and measure how far they differ from those that `version` was trained on.
 
     Where no row is known to be left, all count as changed.
     """
@@ -137,8 +144,8 @@ def _rewritten(venue: Venue, kind: Kind, version: Champion) -> tuple[float, bool
     has_changed_rows = False
     for task, old in version.tasks.items():
         changes = recipe.rows[task].index().changes
-        if old.rows is None or changes is None or not changes.unchanged + changes.changed:
-            return 1.0, True
+        if old.rows is None or changes is None or not (changes.unchanged or changes.changed):
+            return _Rewriting(share=1.0, has_changed_rows=True)
         share = max(share, trace_old_rows(old.rows, recipe.rows[task]).rewritten)
         has_changed_rows = has_changed_rows or bool(changes.changed)
-    return share, has_changed_rows
+    return _Rewriting(share, has_changed_rows)

@@ -28,6 +28,7 @@ def with_cancel_watch(body: Callable[..., Any], is_reachable: Callable[[], bool]
 
     @wraps(body)
     def watched(*args: Any, **kwargs: Any) -> Any:
+        """Run the body, while a thread polls Prefect for a cancellation."""
         context = FlowRunContext.get()
         ended = threading.Event()
         cancelled = threading.Event()

@@ -43,7 +43,7 @@ def check_job(config: Config) -> None:
 
 
 def find_kind(config: Config) -> "Kind":
-    """Look a config's files up, as its kind of model takes them."""
+    """Look a config's files up, and return its `Kind`: the object that reads them and trains its kind of model."""
     _require_shared_files(config)
     kind: type[Kind] = resolve_name(config.model_kind.trainer)
     return kind.find(config)
@@ -63,7 +63,7 @@ def _require_shared_files(config: Config) -> None:
 
 
 def check_places(config: Config, *, has_files: bool = True) -> None:
-    """Check the device and the store."""
+    """Check that the config's device is there, and that its store can be written to."""
     if config.compute.device not in ("auto", "cpu") and not config.compute.is_remote:
         # Importing PyTorch takes seconds, which no other check should wait for.
         from shardfit.learning.runtime.devices import choose_device

@@ -16,7 +16,7 @@ from shardfit.tasks.engines import Engine, open_engine
 
 
 def engine_for(config: EngineConfig) -> AbstractContextManager[Engine]:
-    """Open the engine for this flow run, or borrow that of a rehearsal.
+    """Open the engine, which runs this flow's jobs on workers. A night of a backtest borrows the backtest's.
 
     Under a task runner that has workers of its own, each task does its job where it runs.
     """
@@ -30,6 +30,7 @@ def engine_for(config: EngineConfig) -> AbstractContextManager[Engine]:
     context = copy_context()
 
     def notify(text: str) -> None:
+        """Announce a notice from one of the engine's threads."""
         # The engine's threads lack the flow's context, which has the logger and the listeners.
         context.copy().run(announce, Notice(text))
 
@@ -43,5 +44,6 @@ def tasks_at_once() -> int:
 
 
 def _task_runner() -> object:
+    """Return the Prefect task runner of the flow that is running, or None outside a flow."""
     flow_run = FlowRunContext.get()
     return flow_run.task_runner if flow_run else None

@@ -44,7 +44,11 @@ class Turns(Record):
 
 @contextmanager
 def taking_turn(source: ConfigSource, overrides: Sequence[str], config: Config) -> Iterator[None]:
-    """Refuse a config file that alternates with the model's own, and else store its turn once its retrain has ended."""
+    """Record which config file retrains this model, once the block has ended well.
+
+    Two files with one name and store would take the champion from each other, so one that alternates with the model's
+    own file is refused. A config that is no file is not recorded.
+    """
     if isinstance(source, Config | Mapping):
         yield
         return
@@ -59,7 +63,7 @@ def taking_turn(source: ConfigSource, overrides: Sequence[str], config: Config) 
 
 
 def _read_turns(home: Store) -> Turns | None:
-    """Read the stored turns, or return None if they are missing or damaged."""
+    """Read the record of which config files have retrained the model, or return None if it is missing or damaged."""
     if not home.exists(_TURNS):
         return None
     try:
@@ -70,7 +74,11 @@ def _read_turns(home: Store) -> Turns | None:
 
 
 def _next_turns(turns: Turns | None, this: ConfigFile, home: Store) -> Turns:
-    """Return the turns as they will be once `this` has run, or refuse it if it was overtaken before."""
+    """Work out which config file owns the model once `this` one has retrained it.
+
+    A second file is a guest, and becomes the owner by running twice in a row. If another file ran in between, both are
+    in use, and the guest is refused.
+    """
     if turns is None or (turns.guest and turns.guest.path == this.path):
         return Turns(owner=this)
     is_owner = turns.owner.path == this.path
@@ -98,7 +106,7 @@ def _next_turns(turns: Turns | None, this: ConfigFile, home: Store) -> Turns:
 
 
 def _is_rival(other: ConfigFile, this: ConfigFile, home: Store) -> bool:
-    """Tell whether it is another file that still leads to this model."""
+    """Tell whether `other` is a different config file from `this`, and still names the model in the folder `home`."""
     if os.path.realpath(other.path) == os.path.realpath(this.path):
         return False
     try:

@@ -49,12 +49,12 @@ def head_start(config: Config) -> Iterator[None]:
 
 
 def is_under_way(job: PrepareJob) -> bool:
-    """Tell whether the fork has taken this job."""
+    """Tell whether the fork that `head_start` began has taken this job of preparing data."""
     return job.source.rows in _under_way
 
 
 def was_prepared_early(job: PrepareJob) -> bool:
-    """Wait for the fork if it has this job, and tell whether it did the job.
+    """Wait for the fork of `head_start` if it has this job, and tell whether it did the job.
 
     If the fork was killed, the work is left to the flow. Any other failure is raised.
     """
@@ -95,6 +95,7 @@ def _end_with_the_command(read_end: int, write_end: int) -> None:
     """Make this fork exit when the command closes its end of the pipe, however the command ends."""
 
     def watch() -> None:
+        """Wait until the pipe closes, and exit."""
         os.read(read_end, 1)
         os._exit(0)
 

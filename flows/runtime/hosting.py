@@ -26,7 +26,7 @@ def server_is_temporary() -> bool:
 
 
 def settle_on_a_server() -> None:
-    """Let the temporary server boot while the caller imports the rest, or stop one that turns out needless."""
+    """Start the temporary Prefect server in the background if none is configured, or else stop one that has begun."""
     if not PREFECT_API_URL.value():
         temporary_server()
     elif has_temporary_server():
@@ -89,6 +89,7 @@ class HostedFlow(Flow[Parameters, Returned]):
     """
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the flow, on the configured Prefect server or else on the temporary one."""
         with _prefect_api():
             return super().__call__(*args, **kwargs)
 

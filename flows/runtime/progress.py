@@ -82,6 +82,7 @@ class EpochDone:
         return "  ".join(parts)
 
     def __str__(self) -> str:
+        """Write the epoch's line of progress: its loss, dev scores, speed and the time that is left."""
         minutes, seconds = divmod(round(self.seconds_left), 60)
         parts = [
             f"epoch {self.end.epoch}/{self.max_epochs}",
@@ -117,6 +118,7 @@ class TrialDone:
     level: ClassVar[int] = logging.INFO
 
     def __str__(self) -> str:
+        """Write the trial's line of progress: how it ended, its score and its settings."""
         trial = self.trial
         parts = [f"trial {trial.number} ({self.done}/{self.total})"]
         if trial.score is None:
@@ -153,6 +155,7 @@ class NightDone:
     level: ClassVar[int] = logging.INFO
 
     def __str__(self) -> str:
+        """Write the night's decision and its scores on the next rows, and the reason unless it is promoted or idle."""
         night = self.night
         parts = [f"night {night.number}/{self.total}", night.until, night.decision]
         for task, metrics in night.on_next_rows.items():
@@ -168,7 +171,7 @@ Event = Status | RoundDone | EpochDone | InTrial | TrialDone | InNight | NightDo
 _listeners: ContextVar[tuple[Callable[[Event], None], ...]] = ContextVar("listeners", default=())
 _trial: ContextVar[int | None] = ContextVar("trial", default=None)
 _night: ContextVar[tuple[int, int] | None] = ContextVar("night", default=None)
-_said: ContextVar[set[str] | None] = ContextVar("said", default=None)
+_announced_texts: ContextVar[set[str] | None] = ContextVar("announced", default=None)
 
 
 @contextmanager
@@ -204,15 +207,18 @@ def in_night(number: int, total: int) -> Iterator[None]:
 @contextmanager
 def without_repeats() -> Iterator[None]:
     """Announce each status or notice only once within the block. Every trial would remark on the same data."""
-    token = _said.set(set())
+    token = _announced_texts.set(set())
     try:
         yield
     finally:
-        _said.reset(token)
+        _announced_texts.reset(token)
 
 
 def announce(event: Event) -> None:
-    """Send an event to Prefect's log and to the listeners."""
+    """Send an event to Prefect's log and to the listeners.
+
+    Within a trial or a backtest's night, it is wrapped as the progress of that, unless it is a notice.
+    """
     if not isinstance(event, Notice):
         trial = _trial.get()
         if trial is not None:
@@ -220,11 +226,11 @@ def announce(event: Event) -> None:
         night = _night.get()
         if night is not None:
             event = InNight(*night, event)
-    said = _said.get()
-    if said is not None and isinstance(event, Status):
-        if event.text in said:
+    announced = _announced_texts.get()
+    if announced is not None and isinstance(event, Status):
+        if event.text in announced:
             return
-        said.add(event.text)
+        announced.add(event.text)
     get_run_logger().log(event.level, "%s", event)
     for listener in _listeners.get():
         listener(event)

@@ -37,7 +37,7 @@ class Reference:
 def reaching(
     model: ConfigSource, overrides: Sequence[str] = (), factory: str | Factory | None = None
 ) -> Iterator[Reference]:
-    """Find the model that MODEL stands for, and keep its config's credentials in force for the block.
+    """Find a model, given as a folder, a config or CONFIG@3, and keep its config's credentials in force for the block.
 
     A factory or module that the config names is trusted, as is `factory`.
     """
@@ -59,9 +59,9 @@ def reaching(
 def following(
     model: ConfigSource, overrides: Sequence[str] = (), factory: str | Factory | None = None
 ) -> Iterator[Callable[[], tuple[ModelAddress, int | None] | None]]:
-    """Yield a function that returns what MODEL stands for at that moment, with its version.
+    """Yield a function that returns a model's address and version, as they are when it is called.
 
-    For a config, that is its current champion, or None if it has none.
+    For a config, that is its current champion, or None if it has none. A folder or CONFIG@3 always gives the same.
     """
     source, number = split_version(model)
     if number is not None or _is_folder(source):
@@ -73,9 +73,11 @@ def following(
     # The folder's name is in the key, since a registry that is begun anew uses the same numbers.
     @lru_cache(maxsize=1)
     def open_version(number: int, _: str | None) -> tuple[ModelAddress, int]:
+        """Return a version's address and number. The second argument, its folder's name, is only for the cache."""
         return _address_in(registry.find(number).folder, config, factory), number
 
     def champion() -> tuple[ModelAddress, int] | None:
+        """Read the registry's log again, and return the champion's address and number, or None if there is none."""
         registry.refresh()
         number = registry.champion_number
         return open_version(number, registry.promotions[number].folder) if number else None
@@ -86,6 +88,7 @@ def following(
 
 
 def _is_folder(source: ConfigSource) -> TypeGuard[str | os.PathLike[str]]:
+    """Tell whether a model was given as the location of its folder, and not as a config."""
     return isinstance(source, str | os.PathLike) and not is_config_file(source)
 
 

@@ -11,7 +11,10 @@ _engine: ContextVar[Engine | None] = ContextVar("rehearsal_engine", default=None
 
 @contextmanager
 def rehearsing(engine: Engine) -> Iterator[None]:
-    """Have the flows' bodies that run within use this engine, and send no event, artifact or run name."""
+    """Mark the block as a rehearsal, as a backtest's night is.
+
+    The flows' bodies that run within use this engine, and send no event, artifact or run name.
+    """
     token = _engine.set(engine)
     try:
         yield
@@ -20,5 +23,5 @@ def rehearsing(engine: Engine) -> Iterator[None]:
 
 
 def rehearsal_engine() -> Engine | None:
-    """Return the engine of the rehearsal that is under way, if one is."""
+    """Return the engine to borrow if this is a rehearsal, such as a backtest's night, and else None."""
     return _engine.get()

@@ -130,10 +130,11 @@ class RunPage:
                 (row.task, row.metric, figure(row.value), figure(row.reference)) for row in compared_metrics(decision)
             ]
             parts.append(_table(["task", "metric", "challenger", "champion"], rows))
-            if later := new_row_metrics(decision):
+            if on_new_rows := new_row_metrics(decision):
                 parts.append(f"Version {decision.against} on the rows that came after it:")
                 cells = [
-                    (row.task, f"{row.rows:,}", row.metric, figure(row.reference), figure(row.value)) for row in later
+                    (row.task, f"{row.rows:,}", row.metric, figure(row.reference), figure(row.value))
+                    for row in on_new_rows
                 ]
                 parts.append(_table(["task", "new rows", "metric", "promised", "on the new rows"], cells))
             parts += [_escaped(f"The rows of {task} are {each}.") for task, each in decision.row_changes.items()]
@@ -167,22 +168,25 @@ class RunPage:
         self._show_markdown("predictions", parts, "Predictions")
 
     def emit(self, outcome: str, event_id: UUID | None = None, **payload: Any) -> None:
-        """Send an event, and wait until it has left."""
+        """Send the Prefect event shardfit.model.OUTCOME, and wait until it has left."""
         if self.is_seen:
             resource = {"prefect.resource.id": f"shardfit.model.{self._slug}", "prefect.resource.name": self._model}
             if emit_event(f"shardfit.model.{outcome}", resource=resource, payload=payload, id=event_id):
                 flush_events()
 
     def _show_markdown(self, topic: str, paragraphs: Sequence[str], description: str) -> None:
+        """Publish paragraphs as the model's Markdown artifact on this topic, unless artifacts are off."""
         if self._has_artifacts:
             with _tolerating_http_errors(topic):
                 create_markdown_artifact("\n\n".join(paragraphs), key=f"{self._slug}-{topic}", description=description)
 
     def _follow(self, event: Event) -> None:
+        """Advance the progress bar if the event is a finished round of training."""
         if isinstance(event, RoundDone):
             self.advance(event.epochs_done / event.max_epochs)
 
     def _move_bar(self, share: float) -> None:
+        """Set the progress bar, if there is one, to this share of the work, and note when that was."""
         if self._bar:
             with _tolerating_http_errors("progress"):
                 update_progress_artifact(self._bar, round(100 * share, 1))
@@ -210,6 +214,7 @@ def _escaped(text: str) -> str:
 
 
 def _rounded(value: float | None) -> float | None:
+    """Round a metric to five significant digits, for a table."""
     return None if value is None else float(f"{value:.5g}")
 
 

@@ -32,6 +32,7 @@ def schedule_of(cron: str | None, interval: str | None, timezone: str) -> tuple[
 
 
 def _first_due(cron: str, timezone: str) -> datetime:
+    """Return when a cron schedule is first due, or refuse one that never is."""
     try:
         # Prefect accepts a date that never comes, such as 30 February, and would then never run.
         return next_cron_time(cron, timezone)

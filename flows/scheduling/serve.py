@@ -117,7 +117,7 @@ def _listen(port: int | None) -> socket.socket:
 
 
 def _close_stale_runs() -> None:
-    """Mark as crashed the runs that our own server still takes for alive. No process is left of them."""
+    """Mark as crashed the runs that were under way when an earlier `shardfit serve` ended."""
     alive = FlowRunFilter.model_validate({"state": {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}}})
     with get_client(sync_client=True) as client:
         for run in client.read_flow_runs(flow_run_filter=alive):

@@ -81,13 +81,20 @@ class AsyncEpochs:
         finished_round(round_, checkpoint, [result.report], since, staleness=outer_step.staleness).commit(spec, run)
 
     def _next_replica(self, shard: int) -> int:
-        """Choose the shard's own replica if it is free, so that all optimizer states stay fresh, or else the next."""
+        """Choose a free replica for the shard with this number: its own if that is free, or else the next in turn.
+
+        Shards belong to the replicas in rotation, so that all optimizer states stay fresh.
+        """
         count = self._spec.config.parallel.replicas
         turns = ((shard - 1 + later) % count for later in range(count))
         return next(replica for replica in turns if replica not in self._running)
 
     def _next_worker(self, waiting: int) -> Worker | None:
-        """Choose the quickest free worker, if another shard may start and that would end the epoch sooner."""
+        """Choose the quickest free worker for the next of the `waiting` shards, or None if no shard should start now.
+
+        None starts if all replicas are busy, if a running shard could then arrive more rounds late than
+        parallel.staleness allows, or if the free worker is too slow to help.
+        """
         parallel = self._spec.config.parallel
         running_shards = self._running.values()
         next_round = self._run.rounds_done + 1

@@ -45,7 +45,7 @@ class _Epochs:
         # the function that waits for an epoch's scores and commits them.
         self._uncommitted: FinishedRound | None = None
         self._unscored: tuple[int, float] | None = None
-        self._scoring: Callable[[], None] | None = None
+        self._finish_scoring: Callable[[], None] | None = None
         dispatch = spec.config.parallel.mode.dispatch
         self._train_epoch = AsyncEpochs(engine, spec, run) if dispatch is Dispatch.ON_ARRIVAL else self._train_rounds
         by_step = dispatch is Dispatch.EACH_STEP
@@ -63,7 +63,8 @@ class _Epochs:
             # After a resume, the epoch's clock goes on from its committed rounds.
             started = time.perf_counter() - sum(round_end.seconds for round_end in run.round_ends_of(epoch))
             self._train_epoch(epoch)
-            self._unscored = epoch, time.perf_counter() - started
+            seconds = time.perf_counter() - started
+            self._unscored = (epoch, seconds)
             if may_be_stopped or run.may_end_with_next_epoch or not self._may_run_ahead:
                 self._commit()
                 self._end_epoch()
@@ -72,17 +73,17 @@ class _Epochs:
         """Train what is left of an epoch, round by round. The last round may be left uncommitted."""
         for round_ in rounds_left(self._spec, self._run, epoch):
             before = self._uncommitted.round_end.checkpoint if self._uncommitted else self._run.checkpoint
-            finished = self._train_round(round_, before, self._meanwhile)
+            finished = self._train_round(round_, before, self._catch_up)
             self._end_epoch()
             self._uncommitted = finished
             if not self._may_run_ahead:
                 self._commit()
 
-    def _meanwhile(self) -> None:
-        """Catch up with the log while the workers train the next round."""
+    def _catch_up(self) -> None:
+        """Commit the last round while the workers train the next. If a worker is spare, wait for any dev scores too."""
         self._commit()
         # Unless a worker is spare, the scores are made in the gaps at the end of the round.
-        if self._scoring and len(self._engine.workers()) > self._spec.config.parallel.replicas:
+        if self._finish_scoring and len(self._engine.workers()) > self._spec.config.parallel.replicas:
             self._end_epoch()
 
     def _commit(self) -> None:
@@ -91,12 +92,13 @@ class _Epochs:
             self._uncommitted = None
             finished.commit(self._spec, self._run)
         if self._unscored:
-            self._scoring = begin_scoring(self._engine, self._spec, self._run, *self._unscored)
+            epoch, seconds = self._unscored
+            self._finish_scoring = begin_scoring(self._engine, self._spec, self._run, epoch, seconds)
             self._unscored = None
 
     def _end_epoch(self) -> None:
         """Wait for any scoring that is under way, commit it, and call `on_epoch`."""
-        if scoring := self._scoring:
-            self._scoring = None
-            scoring()
+        if finish_scoring := self._finish_scoring:
+            self._finish_scoring = None
+            finish_scoring()
             self._on_epoch(self._run)

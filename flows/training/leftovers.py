@@ -32,7 +32,10 @@ def collect_leftovers(home: Store, lease_seconds: float) -> list[str]:
 
 
 def _sweep_dead_runs(home: Store, heartbeats: Collection[str], lease_seconds: float) -> list[str]:
-    """Sweep each run that has left a heartbeat and whose lease is free, and return what went wrong."""
+    """Delete the unneeded files of each run whose process died, and return a sentence for each that failed.
+
+    Such a run has left a heartbeat file behind, and its lease is free.
+    """
     failures = []
     for run_name in set(map(subject_of, heartbeats)) & set((home / "runs").folders()):
         try:

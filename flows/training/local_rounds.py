@@ -31,7 +31,7 @@ class LocalRounds:
         self._run = run
         self._placement = ReplicaPlacement(engine)
         # The time that the busiest worker spent in the steps of the last round.
-        self._seconds = 0.0
+        self._last_round_seconds = 0.0
 
     def __call__(self, round_: Round, before: RunCheckpoint, meanwhile: Callable[[], None]) -> FinishedRound:
         """Train one round from the checkpoint `before`. `meanwhile` is called once the workers are busy."""
@@ -50,7 +50,7 @@ class LocalRounds:
             checkpoint = checkpoint.model_copy(update={"replica_states": (mean,) * parallel.replicas})
         dropped = rows_in(round_.shards) - rows_in(report.shard for report in reports)
         finished = finished_round(round_, checkpoint, reports, started, dropped=dropped)
-        self._seconds = finished.round_end.stepping_seconds
+        self._last_round_seconds = finished.round_end.stepping_seconds
         return finished
 
     def _train(self, jobs: list[ShardJob], meanwhile: Callable[[], None]) -> list[ShardResult]:
@@ -77,6 +77,6 @@ class LocalRounds:
         if len(replays) >= ROUNDS_BETWEEN_STATES:
             return Saving.FIRST
         reaches_earlier_epoch = bool(replays) and replays[0].epoch < job.round.epoch
-        if reaches_earlier_epoch and len(replays) * self._seconds > _BRIEF_SECONDS:
+        if reaches_earlier_epoch and len(replays) * self._last_round_seconds > _BRIEF_SECONDS:
             return Saving.FIRST
         return Saving.NEITHER

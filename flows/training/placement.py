@@ -64,7 +64,10 @@ class ReplicaPlacement:
         self._slowness = {worker: round(pace / min(paces.values())) for worker, pace in paces.items()}
 
     def _balanced(self, jobs: Sequence[ShardJob]) -> list[Worker]:
-        """Share the jobs among the workers so that the round ends soonest, moving as few replicas as possible."""
+        """Choose a worker for each job so that the round ends soonest, moving as few replicas as possible.
+
+        A replica's home is the worker that it trained on last. `room` counts the jobs that each worker is to get.
+        """
         homes = Counter(self._homes[job.replica] for job in jobs if job.replica in self._homes)
         workers = self._engine.workers(jobs[0].spec.config.parallel.replicas, homes)
         workers.sort(key=lambda each: -homes[each])

@@ -18,6 +18,7 @@ def holding(lease: Lease, compute: ComputeConfig) -> AbstractContextManager[None
     """Hold a lease for the block. If another process has it, wait or fail as compute.when_busy says."""
 
     def announce_wait(news: str) -> None:
+        """Tell the user that another process has the lease."""
         announce(Notice(news))
 
     waits = compute.when_busy == "wait"
@@ -26,7 +27,10 @@ def holding(lease: Lease, compute: ComputeConfig) -> AbstractContextManager[None
 
 @contextmanager
 def owning(run: Run, compute: ComputeConfig) -> Iterator[None]:
-    """Hold the run's lease, and tidy up once all went well. After a failure, finished shards stay for the next try."""
+    """Hold the run's lease for the block, and then delete the blocks that the run no longer needs.
+
+    After a failure nothing is deleted, so finished shards stay for the next try.
+    """
     with holding(run.lease, compute):
         run.restart_if_discarded()
         if run.outran_its_limits:
@@ -37,7 +41,7 @@ def owning(run: Run, compute: ComputeConfig) -> Iterator[None]:
 
 @contextmanager
 def writing(run: Run, compute: ComputeConfig) -> Iterator[None]:
-    """Own the run, and then tidy up after the model's dead runs too."""
+    """Hold the run's lease for the block, as `owning` does, and then delete what the model's dead runs left behind."""
     with owning(run, compute):
         yield
     for failure in collect_leftovers(run.home, compute.silence_seconds):

@@ -16,7 +16,10 @@ from shardfit.tasks.jobs.local_steps import Report
 
 
 def rounds_left(spec: RunSpec, run: Run, epoch: int) -> Iterator[Round]:
-    """Yield the epoch's rounds that have rows and are not committed. A tuned one follows from the commit before it."""
+    """Yield the epoch's rounds that have rows and are not committed.
+
+    With sync_fraction auto, each round's length follows from the commit before it.
+    """
     if spec.config.parallel.sync_fraction == "auto":
         return _tuned_rounds(spec, run, epoch)
     rounds = spec.plan(epoch).rounds()
@@ -37,6 +40,7 @@ class FinishedRound:
     reports: Sequence[Report]
 
     def commit(self, spec: RunSpec, run: Run) -> None:
+        """Append the round to the run's log, and announce its progress."""
         run.commit(self.round_end)
         announce_round(spec, run, self.round, self.reports)
 
@@ -74,6 +78,7 @@ def _tuned_rounds(spec: RunSpec, run: Run, epoch: int) -> Iterator[Round]:
     plan = spec.plan(epoch)
     while True:
         done = run.round_ends_of(epoch)
+        # A round's span is the shares of the epoch at which it starts and ends.
         start = done[-1].span[1] if done else 0.0
         if start == 1:
             return
@@ -91,7 +96,8 @@ def _next_stop(spec: RunSpec, run: Run, start: float) -> float:
     wanted = spec.pace.sync_fraction or 1.0
     if run.round_ends:
         last = run.round_ends[-1]
-        wanted = last.span[1] - last.span[0]
+        last_start, last_stop = last.span
+        wanted = last_stop - last_start
         if not parallel.replay:
             wanted = tuned_fraction(wanted, last.seconds, last.stepping_seconds, parallel.communication_share)
     # Even rounds to the end of the epoch, each of a step at least.

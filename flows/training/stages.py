@@ -53,7 +53,10 @@ def is_done(run: Run) -> bool:
 
 
 def begin_run(engine: Engine, spec: RunSpec, run: Run) -> RunSpec:
-    """Commit the starting weights if the run has none, and complete the spec from them."""
+    """Commit the starting weights if the run has none, and announce that it starts, resumes or has finished.
+
+    Returns the spec with the model's size and constants, which only the starting weights tell.
+    """
     pace = spec.pace
     timing_settings = spec.config.depends_on_timing
     if not run.started:

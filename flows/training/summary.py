@@ -88,7 +88,10 @@ def _announce_findings(spec: RunSpec, run: Run, epoch: int) -> None:
 
 
 def with_refit(first: TrainResult, refit: TrainResult) -> TrainResult:
-    """Combine two results: the refitted model, with the dev scores from before it trained on those rows."""
+    """Combine a run's result with that of its refit, which trained again with the dev rows included.
+
+    The model is the refit's. The dev scores are the first run's, since the refit has seen those rows.
+    """
     metrics = {task: refit.metrics[task] | {"dev": splits["dev"]} for task, splits in first.metrics.items()}
     own = refit.model_dump(include={"model", "weights_sha256", "rows", "dropped_rows"})
     return first.model_copy(update=own | {"metrics": metrics, "refit_run": refit.run})

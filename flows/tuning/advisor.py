@@ -76,6 +76,7 @@ class Advisor:
 
         @cache
         def should_prune(scores: tuple[float, ...]) -> bool:
+            """Ask Optuna whether a trial with these dev scores, one for each epoch so far, should stop."""
             trial = create_trial(state=TrialState.RUNNING, intermediate_values=dict(enumerate(scores, 1)))
             return pruner.prune(study, trial)
 
@@ -114,6 +115,7 @@ class Advisor:
         return dimension.index(value) if value in dimension else None
 
     def _is_continuous(self, key: str) -> bool:
+        """Tell whether a key is searched over a range of floats, and not of whole numbers or choices."""
         return isinstance(self._distributions[key], FloatDistribution)
 
 

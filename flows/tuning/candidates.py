@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from shardfit.core.errors import InputError
 from shardfit.data.datasets.identity import describe_model
@@ -15,6 +16,14 @@ from shardfit.kinds.run_spec import RunSpec
 from shardfit.learning.batching.epoch_sizes import choose_epoch_sizes
 from shardfit.storage.runs.run import Run
 from shardfit.tasks.engines import Engine
+
+
+class _DevItems(NamedTuple):
+    """What identifies a module's dev items: how many they are, their files' hashes, and their positions in those."""
+
+    size: int
+    file_hashes: list[str]
+    positions: bytes
 
 
 class Candidates:
@@ -63,10 +72,13 @@ class Candidates:
                     self._require_same_items(recipe)
 
     def identity(self) -> object:
-        """Describe all that decides a trial's outcome. The number of trials does not, so raising it goes on."""
+        """Describe all that decides a trial's outcome, as the key under which the search is stored.
+
+        The number of trials is no part of it, so a search with more trials goes on from the stored ones.
+        """
         tune = self._recipe.config.tune.model_dump(mode="json", include={"concurrency", "prune"})
-        shapes = {key: getattr(each, "log", None) for key, each in self.space.dimensions.items()}
-        return [tune, shapes, *map(self._described, ({}, *self.space.probes()))]
+        log_scales = {key: getattr(each, "log", None) for key, each in self.space.dimensions.items()}
+        return [tune, log_scales, *map(self._identity_of, ({}, *self.space.probes()))]
 
     def prepared_for(self, all_values: Iterable[Values]) -> dict[str, TaskData]:
         """Locate the prepared data that trials with these values read, by its fingerprint."""
@@ -76,7 +88,7 @@ class Candidates:
                 prepared[data.fingerprint] = data
         return prepared
 
-    def _described(self, values: Values) -> object:
+    def _identity_of(self, values: Values) -> object:
         """Describe the data and the settings that these values lead to, as a part of the search's identity."""
         with _blaming_the_space(values):
             recipe = self.recipe_for(values)
@@ -96,8 +108,8 @@ class Candidates:
             wanted = _dev_items(self._recipe)
             if found != wanted:
                 raise InputError(
-                    f"the module then has other dev items ({found[0]:,}, against {wanted[0]:,}), so the scores would "
-                    "not compare. Remove the option that changes the items, or let it change only training items."
+                    f"the module then has other dev items ({found.size:,}, against {wanted.size:,}), so the scores "
+                    "would not compare. Remove the option that changes the items, or let it change only training items."
                 )
 
 
@@ -112,13 +124,13 @@ def _blaming_the_space(values: Values) -> Iterator[None]:
         raise InputError(f"tune.space gives {described(values)}: {error}") from error
 
 
-def _dev_items(recipe: Recipe) -> tuple[int, list[str], bytes]:
+def _dev_items(recipe: Recipe) -> _DevItems:
     """Identify a module's dev items, by their count, their files' hashes and their positions."""
     (data,) = recipe.data().values()
     assert isinstance(data, ItemData)
     held = data.selection("dev")
-    return (
-        data.rows("dev"),
-        [file.sha256 for file in held.files],
-        b"" if held.positions is None else held.positions.tobytes(),
+    return _DevItems(
+        size=data.rows("dev"),
+        file_hashes=[file.sha256 for file in held.files],
+        positions=b"" if held.positions is None else held.positions.tobytes(),
     )

@@ -47,4 +47,5 @@ def _choices(values: Iterable[Any]) -> tuple[Any, ...]:
 
 
 def _three_digits(number: float) -> float:
+    """Round a number to three significant digits."""
     return float(f"{number:.3g}")

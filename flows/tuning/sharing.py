@@ -19,7 +19,8 @@ def side_by_side(engine: Engine, works: Sequence[Callable[[Engine], None]]) -> N
     claims = _WorkerClaims(engine, threads)
     has_ended = threading.Event()
 
-    def do(work: Callable[[Engine], None]) -> None:
+    def run_on_thread(work: Callable[[Engine], None]) -> None:
+        """Call one work with its own share of the workers, and let it be cancelled if another fails."""
         share = _SharedEngine(engine, claims)
         try:
             with cancellable(has_ended.is_set):
@@ -34,7 +35,7 @@ def side_by_side(engine: Engine, works: Sequence[Callable[[Engine], None]]) -> N
         return
     with ThreadPoolExecutor(threads) as pool:
         try:
-            for future in as_completed([pool.submit(copy_context().run, do, work) for work in works]):
+            for future in as_completed([pool.submit(copy_context().run, run_on_thread, work) for work in works]):
                 future.result()
         finally:
             has_ended.set()
@@ -87,6 +88,7 @@ class _SharedEngine:
         return self._engine.run(work, job, worker, effort)
 
     def workers(self, most: int | None = None, favoured: Collection[Worker] = ()) -> list[Worker]:
+        """Claim up to `most` workers for this trial alone. Without `most`, list all of the engine's."""
         return self._claims.take(self, most) if most else self._engine.workers()
 
     def release(self, run: Store) -> None:
@@ -96,4 +98,5 @@ class _SharedEngine:
         self._engine.replace(worker, reason)
 
     def close(self) -> None:
+        """Give this trial's workers up for other trials. The engine itself stays open."""
         self._claims.held.pop(self, None)

@@ -85,7 +85,10 @@ class Space:
         return self.config_for(own).model.members == self._config.model.members
 
     def is_whole(self, key: str) -> bool:
-        """Tell whether a range is one of whole numbers. From 1 to 5 is so for a layer's width, but not for a norm."""
+        """Tell whether the range of a key is one of whole numbers, by the type that the config gives to its ends.
+
+        A range from 1 to 5 has whole numbers for a layer's width, but any numbers for a norm.
+        """
         for end in _probe_values(self.dimensions[key]):
             config = self.config_for(self._first_values | {key: end})
             if isinstance(_value_at(config, key), float):
@@ -105,6 +108,7 @@ def described(values: Values) -> str:
 
 
 def _includes(dimension: Dimension, value: Any) -> bool:
+    """Tell whether a value lies within a searched range, or is among the searched choices."""
     if isinstance(dimension, Range):
         return isinstance(value, int | float) and dimension.low <= value <= dimension.high
     return value in dimension
@@ -141,7 +145,7 @@ def _objection_to(key: str, config: Config) -> str | None:
 
 
 def _objection_to_task_key(key: str, config: Config) -> str | None:
-    """Do the same for a key under `tasks`, which is given as NAME.SETTING."""
+    """Say why a key under `tasks`, given as NAME.SETTING, cannot be searched, or return None if it can."""
     name, _, rest = key.partition(".")
     setting = rest.partition(".")[0]
     if name not in config.tasks:

@@ -36,6 +36,7 @@ def train_trial(
     """
 
     def stop_if_settled(run: Run) -> None:
+        """End training after an epoch at which the trial is complete or pruned."""
         if _outcome(run, should_prune):
             raise _Settled
 
@@ -82,7 +83,10 @@ def standard_error(spec: RunSpec, skill: float) -> float:
 
 
 def best_of(trials: Iterable[Trial]) -> Trial | None:
-    """Return the complete trial with the highest score, its margin included. Of equals, it is the first."""
+    """Return the complete trial with the highest score, or the first of several that tie.
+
+    The trial of the config's own settings has a margin added, so that another must beat it by more than luck.
+    """
     complete = (each for each in trials if each.state == "complete")
     return max(complete, key=lambda each: max(each.scores) + each.margin, default=None)
 

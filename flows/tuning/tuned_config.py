@@ -25,6 +25,7 @@ class TunedConfig:
     """The file that a search writes its best settings to. Making one checks that the file may be written."""
 
     def __init__(self, written: Settings, config: Config) -> None:
+        """Choose the file's path, and try writing beside it, so that a bad path fails before the search."""
         self._written = written
         source = written.path
         home = (Store(config.store) / config.name).local_path or Path()
@@ -72,6 +73,7 @@ class TunedConfig:
             )
 
     def _unwritable(self, error: OSError) -> InputError:
+        """Make the error for a tuned config that cannot be written."""
         return InputError(f"Cannot write {self.path}: {error.strerror}. Name another file with tune.output.")
 
 

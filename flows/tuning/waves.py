@@ -36,8 +36,8 @@ class Waves:
         self._candidates = candidates
         self._search = search
         self._advisor = Advisor(candidates.space, config)
-        # The first trial of each config that has been tried.
-        self._firsts: dict[str, int] = {}
+        # For the hash of each config that has been tried, the number of its first trial.
+        self._first_trials: dict[str, int] = {}
 
     def run(self, engine: Engine, on_wave: Callable[[float], None]) -> list[Trial]:
         """Run all waves, and return all trials. The caller holds the search's lease.
@@ -56,7 +56,10 @@ class Waves:
         return ended
 
     def _plan(self, numbers: range, ended: Sequence[Trial]) -> dict[int, Values]:
-        """Choose the values of the wave's trials that are not committed yet. The config's own trial has no values."""
+        """Choose the values for those of the trials with these `numbers` that are not committed yet.
+
+        Each takes the first suggestion that gives a config which was not tried. The config's own trial has no values.
+        """
         wave = dict[int, Values]()
         known = self._search.trials
         for number in numbers:
@@ -67,14 +70,17 @@ class Waves:
             else:
                 for values in self._advisor.suggestions(number, ended, [*wave.values()]):
                     wave[number] = values
-                    if self._config_hash(values) not in self._firsts:
+                    if self._config_hash(values) not in self._first_trials:
                         break
-            self._firsts.setdefault(self._config_hash(wave[number]), number)
+            self._first_trials.setdefault(self._config_hash(wave[number]), number)
         return {number: values for number, values in wave.items() if number not in known}
 
     def _run_wave(self, engine: Engine, wave: dict[int, Values], should_prune: ShouldPrune) -> None:
-        """Train and commit a wave. A trial that repeats an earlier one's config takes over that one's outcome."""
-        firsts = {number: self._firsts[self._config_hash(values)] for number, values in wave.items()}
+        """Train and commit a wave: trials that run side by side, given as their values by their numbers.
+
+        A trial that repeats an earlier one's config takes over that one's outcome.
+        """
+        firsts = {number: self._first_trials[self._config_hash(values)] for number, values in wave.items()}
         # Trials that differ only in when they stop share a run, and so take turns.
         queues = defaultdict(list)
         repeats = []
@@ -85,6 +91,7 @@ class Waves:
                 repeats.append(number)
 
         def in_turn(numbers: list[int], engine: Engine) -> None:
+            """Train and commit these trials one after another."""
             for number in numbers:
                 self._commit(self._as_task(engine, number, wave[number], should_prune))
 
@@ -125,6 +132,7 @@ class Waves:
         )
 
     def _commit(self, trial: Trial) -> None:
+        """Append a trial to the search's log, and announce it."""
         self._search.commit(trial)
         committed = self._committed_trials()
         announce(TrialDone(trial, len(committed), self._config.tune.trials, best_of(committed) == trial))

@@ -13,7 +13,7 @@ import transformers
 from endpoints import ask, endpoint
 
 import shardfit
-from shardfit.flows.retraining.ledger import BrokenDataError
+from shardfit.flows.retraining.stops import BrokenDataError
 
 EXAMPLES = Path(__file__).parents[3] / "configs" / "examples"
 VERBS = {"book": "booking", "cancel": "cancelling", "refund": "refunds", "track": "tracking"}

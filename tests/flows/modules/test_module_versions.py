@@ -13,7 +13,7 @@ from endpoints import ask, endpoint
 from own_modules import job_for
 
 import shardfit
-from shardfit.flows.retraining.ledger import BrokenDataError
+from shardfit.flows.retraining.stops import BrokenDataError
 from shardfit.flows.runtime.progress import listening
 
 pytestmark = pytest.mark.usefixtures("prefect_url", "tried_in_this_process")
