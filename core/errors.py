@@ -141,6 +141,7 @@ def listed(values: Sequence[str], most: int = 12) -> str:
 
 
 def _shortened(value: str) -> str:
+    """Cut a value that is too long for a message, and end it with three dots."""
     if len(value) <= _LONGEST_LISTED_VALUE:
         return value
     return value[: _LONGEST_LISTED_VALUE - len("...")] + "..."

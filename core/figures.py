@@ -31,7 +31,7 @@ def difference(value: float, interval: Sequence[float] | None) -> str:
 
 
 def _decimals(value: float, digits: int) -> int:
-    """Choose the decimals to show: about so many significant digits, and three for a value below 0.001."""
+    """Choose how many decimals show about `digits` significant digits. A value below 0.001 gets three such digits."""
     whole_digits = math.floor(math.log10(abs(value))) + 1 if value else 0
     if whole_digits <= -3:
         return 3 - whole_digits

@@ -37,7 +37,7 @@ class Length:
 
     @classmethod
     def of(cls, checked: object) -> Self:
-        """Read a value that is known to be a length."""
+        """Parse a length that the config has already checked, so that it cannot fail."""
         length = cls.parse(checked)
         assert length is not None
         return length

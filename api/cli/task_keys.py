@@ -9,8 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from shardfit.configs.task import TaskConfig
+from shardfit.data.columns.column_counts import survey
 from shardfit.data.columns.data_warnings import DataWarnings
-from shardfit.data.columns.type_inference import ColumnSummary, survey
+from shardfit.data.columns.type_inference import ColumnSummary
 from shardfit.data.datasets.task_files import find_task_files
 from shardfit.data.values.cells import read_cells
 from shardfit.data.values.rows import as_written

@@ -69,7 +69,10 @@ class DataWarnings:
         self.require_rows()
 
     def blocks(self, files: Sequence[Table]) -> Iterator[Rows]:
-        """Like `rows`, for only some of the files. The caller must `require_rows` in the end."""
+        """Yield the files' blocks that have rows, and keep their notes and counts for the warnings.
+
+        The files may be only some of all, so the caller must call `require_rows` in the end.
+        """
         for file in files:
             self._first_file = self._first_file or str(file)
             found = False
@@ -84,11 +87,12 @@ class DataWarnings:
                 self._empty_files.append(_name_of(file))
 
     def require_rows(self) -> None:
+        """Raise NoRowsError if none of the files that were read so far had a row."""
         if not self._has_rows:
             raise NoRowsError(f"{self._first_file} has no rows of data. Add some.")
 
     def add_file(self, file: Table, remarks: FileRemarks) -> None:
-        """Take in what was noted when a file was converted."""
+        """Add the counts and notes from a file's earlier conversion, as if its rows had been read here."""
         self._first_file = self._first_file or str(file)
         if remarks.rows:
             self._has_rows = True
@@ -104,7 +108,7 @@ class DataWarnings:
         self._infinite.update(remarks.infinite)
 
     def labelled(self, blocks: Iterable[Rows], layout: Layout) -> Iterator[pa.Table]:
-        """Convert the rows that have a target."""
+        """Convert the rows that have a target to the model's columns, and count those that have none."""
         return (self.converted(layout.labelled, rows) for rows in self.with_labels(blocks, layout))
 
     def converted(self, convert: Callable[[Rows, Counter[str]], pa.Table], rows: Rows) -> pa.Table:
@@ -116,12 +120,15 @@ class DataWarnings:
         return table
 
     def with_labels(self, blocks: Iterable[Rows], layout: Layout) -> Iterator[Rows]:
-        """Yield the rows that have a target, of which there must be one."""
+        """Yield the rows that have a target, and raise InputError at the end if there were none."""
         yield from self.only_labelled(blocks, layout)
         self.require_labels()
 
     def only_labelled(self, blocks: Iterable[Rows], layout: Layout) -> Iterator[Rows]:
-        """Like `with_labels`, for only some of the blocks. The caller must `require_labels` in the end."""
+        """Yield the rows that have a target, and count the others.
+
+        The blocks may be only some of all, so the caller must call `require_labels` in the end.
+        """
         for rows in blocks:
             self._last_origin = rows.origin
             labelled = layout.with_labels(rows)
@@ -131,6 +138,7 @@ class DataWarnings:
                 yield labelled
 
     def require_labels(self) -> None:
+        """Raise InputError if none of the rows that were read so far had a target."""
         if not self._has_labels:
             raise InputError(f"{self._last_origin} has no row with a value for the target. Fill it in.")
 
@@ -209,8 +217,10 @@ class DataWarnings:
 
 
 def weightless(origin: str, column: str | None) -> InputError:
+    """Build the error for data in which every row's weight is 0."""
     return InputError(f"{origin}: the row weight {column!r} is 0 in every row. Give some rows a weight above 0.")
 
 
 def _name_of(file: Table) -> str:
+    """Return a file's name without its folders."""
     return str(file).rpartition("/")[2]

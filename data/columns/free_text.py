@@ -29,4 +29,5 @@ def is_read_as_text(column: ColumnSummary, task: TaskConfig) -> bool:
 
 
 def is_a_phrase(value: str) -> bool:
+    """Say whether a value reads like prose: several words, or a run of a script that has no spaces."""
     return len(_WORD.findall(value)) >= _FEWEST_WORDS or bool(_UNSPACED_PHRASE.search(value))

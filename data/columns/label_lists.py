@@ -29,6 +29,7 @@ class LabelListLayout(Layout):
     """The layout of a multilabel task. An empty cell has no label, or is dropped. An empty list is always kept."""
 
     def with_labels(self, rows: Rows) -> Rows:
+        """Drop the rows whose target cell is empty, if drop_unlabelled is set. Otherwise keep all."""
         is_blank = np.asarray(self._cells(rows).is_null())
         if self.settings.drop_unlabelled and is_blank.any():
             return rows.where(~is_blank)
@@ -47,6 +48,10 @@ class LabelListLayout(Layout):
         return read_cells(rows, self.target_column, self.settings.read, self.known.get(TARGET, ())).text
 
     def _target(self, rows: Rows) -> pa.Array:
+        """Convert each target cell to a list of distinct labels, and refuse a malformed list.
+
+        Each distinct cell is split only once.
+        """
         cells = pc.dictionary_encode(self._cells(rows).fill_null(""))
         read = self.settings.read
         lists = [_members(cell, read.label_separators) for cell in cells.dictionary.to_pylist()]
@@ -57,8 +62,11 @@ class LabelListLayout(Layout):
                 f'list of labels. Write it as ["a", "b"], or as a{read.label_separators[0]}b.'
             )
         meanings = self._meanings(sorted({label for each in lists for label in each or ()}))
-        distinct = [dict(meanings[label] for label in each or () if label in meanings) for each in lists]
-        return pa.array([list(each.values()) for each in distinct], pa.list_(pa.string())).take(cells.indices)
+        distinct_labels = []
+        for members in lists:
+            spelling_by_key = dict(meanings[label] for label in members or () if label in meanings)
+            distinct_labels.append(list(spelling_by_key.values()))
+        return pa.array(distinct_labels, pa.list_(pa.string())).take(cells.indices)
 
     def _meanings(self, found: list[str]) -> dict[str, tuple[str, str]]:
         """Map each text that stands for a label to that label's canonical form and its spelling."""

@@ -52,6 +52,7 @@ class Layout:
 
     @property
     def input_columns(self) -> list[str]:
+        """The columns that a file must have for the model's inputs."""
         return [*self.readings.sources(self.numbers), *self.categories, *self.texts]
 
     @property
@@ -107,9 +108,14 @@ class Layout:
         return rows.where(~blank) if blank.any() else rows
 
     def _as_learnt(self, rows: Rows) -> Rows:
+        """Turn typed durations into plain counts if the model is of stored format 1, which learnt them that way."""
         return rows.holding(with_durations_as_learnt(rows.table, self.readings))
 
     def _number_columns(self, rows: Rows) -> NumberColumns:
+        """Make a reader of the block's numbers, which goes by the notation that the model learnt.
+
+        Categories, texts and classes hold no numbers, so they get no say in the decimal mark.
+        """
         classes = [] if self.settings.kind.predicts_numbers else [self.target_column]
         notation = rows.notation.for_model(self.readings, {*self.categories, *self.texts, *classes})
         return NumberColumns(replace(rows, notation=notation), self.settings.read, self.limits, self._memo)
@@ -126,6 +132,7 @@ class Layout:
         return self._memo.converted(name, rows.table[name], read)
 
     def _free_text(self, rows: Rows, name: str) -> pa.Array:
+        """Read a column of free text, with "" for a missing value, and refuse a text that is too long."""
         texts = read_cells(rows, name, self.settings.read, SHEET_ERRORS).text.fill_null("")
         too_long = np.asarray(pc.utf8_length(texts)) > LONGEST_TEXT
         if too_long.any():
@@ -137,8 +144,10 @@ class Layout:
         return texts
 
     def _text(self, rows: Rows, name: str, known_as: str) -> pa.Array:
-        """Read categories or labels as they are written, unless they are numbers that training met in several
-        notations.
+        """Read a column of categories or labels as text. `known_as` is the key of its values in `known`.
+
+        Values stay as they are written, except that a code gets back its leading zeros, and that numbers which training
+        met in several notations are written in one.
         """
         known = self.known.get(known_as, ())
         if name not in self.readings.forms_by_name:
@@ -150,6 +159,7 @@ class Layout:
         return pc.coalesce(plain_text(pa.array(cells.numbers, from_pandas=True)), cells.text)
 
     def _target(self, rows: Rows) -> pa.Array:
+        """Convert the target: to numbers, or to labels with read.labels applied."""
         if self.settings.kind.predicts_numbers:
             return pa.array(self._number_columns(rows).target(self.target_column))
         labels = self._text(rows, self.target_column, TARGET)
@@ -198,6 +208,7 @@ class SentenceLayout(Layout):
         return "labels"
 
     def inputs(self, rows: Rows, infinite: Counter[str] | None = None) -> pa.Table:
+        """Convert the tokens, tags and heads to lists, and refuse rows that lack a tag which the model takes."""
         names = [name for name in ("tokens", "pos", "entities", "heads") if name in rows.table.column_names]
         table = pa.table({name: self._per_token(rows, name) for name in names})
         for name in self.categories:
@@ -216,6 +227,7 @@ class SentenceLayout(Layout):
         return ["tokens"]
 
     def with_labels(self, rows: Rows) -> Rows:
+        """Keep all rows, since the reader has already refused a sentence with no labels."""
         return rows
 
     def _target(self, rows: Rows) -> pa.Array:
@@ -282,5 +294,15 @@ def layout_of(schema: TaskSchema, settings: TaskSettings) -> Layout:
     if len(labels) == 2 and are_truths(labels):
         truths = (labels[1], labels[0]) if TRUTHS[labels[0].lower()] else (labels[0], labels[1])
     layout: type[Layout] = settings.kind.inputs.load("layout")
-    texts = text_names(features)
-    return layout(settings, numbers, categories, readings, are_numbers(labels), truths, known, composes, limits, texts)
+    return layout(
+        settings,
+        numbers=numbers,
+        categories=categories,
+        readings=readings,
+        labels_are_numbers=are_numbers(labels),
+        truth_labels=truths,
+        known=known,
+        composes_tokens=composes,
+        limits=limits,
+        texts=text_names(features),
+    )

@@ -12,7 +12,10 @@ from shardfit.learning.inputs.levels import LevelCounts
 
 
 def masked(column: ColumnSummary) -> ColumnSummary:
-    """Return a summary that still shows whether the column holds ids, but not how to read it as an input."""
+    """Replace the values in a column's summary by stand-ins, so that it can be stored without any id.
+
+    The result still shows whether the column holds ids, but not how to read it as an input.
+    """
     if column.is_masked:
         return column
     return replace(

@@ -79,11 +79,14 @@ class NumberColumns:
         """Read the parts of every date, and the durations among these columns."""
         times: dict[str, Floats] = {}
         for column in self._readings.dates:
-            times |= column.split(self._seconds(column))
+            times |= column.split(self._date_seconds(column))
         return times | {name: self._duration(name) for name in self._readings.durations if name in names}
 
     def _stored_numbers(self, names: Sequence[str], positions: list[int]) -> Iterator[tuple[list[int], Matrix]]:
-        """Yield the typed columns at these positions a type at a time, which pays only if they are many."""
+        """Yield the columns at `positions` that the file stores as numbers: (positions, matrix) for each type.
+
+        That is quicker than a column at a time only for many columns, so with few it yields nothing.
+        """
         if len(positions) <= _FEW_COLUMNS:
             return
         for found, values in typed_numbers(self._rows, [names[position] for position in positions], self._read):
@@ -92,7 +95,7 @@ class NumberColumns:
                 yield [positions[each] for each in found], values
 
     def _matrix_by_row(self, names: Sequence[str]) -> Matrix:
-        """Read rows that each show their own notation, together with those that show the same."""
+        """Read these columns when each row has a notation of its own. Rows with the same one are read together."""
         matrix = np.empty((len(self._rows), len(names)))
         for notation, where in alike_rows(self._rows, self._readings.sources(names), self._read):
             rows = replace(self._rows.where(where), notation=notation, stand_alone=False)
@@ -127,9 +130,9 @@ class NumberColumns:
         return cells.numbers
 
     def _number(self, name: str) -> Floats:
-        """Read a column of numbers, by a mere cast where that is sure to give the same."""
+        """Read a column of numbers: by a quick cast where that is sure to be right, and else by parsing it."""
         if self._read.missing or self._readings.form_of(name).unit == "%":
-            return self._input(name)
+            return self._parsed_numbers(name)
         column = self._rows.table[name]
         numbers: Floats | None = None
         low = -_LARGEST_NUMBER
@@ -145,19 +148,19 @@ class NumberColumns:
             low = max(low, limits[0])
             high = min(high, limits[1])
         if numbers is None or ((numbers < low) | (numbers > high)).any():
-            return self._input(name)
+            return self._parsed_numbers(name)
         return numbers
 
     def _truths(self, name: str) -> Floats:
         """Read a column of true and false as 1 and 0."""
 
         def read() -> pa.Array:
-            return pa.array(self._input(name, is_boolean=True))
+            return pa.array(self._parsed_numbers(name, is_boolean=True))
 
         truths = self._memo.converted(name, self._rows.table[name], read, only=_is_truth_word)
         return np.asarray(truths.to_numpy(), np.float64)
 
-    def _input(self, name: str, *, is_boolean: bool = False) -> Floats:
+    def _parsed_numbers(self, name: str, *, is_boolean: bool = False) -> Floats:
         """Read a column in any notation. Refuse what is no number, and count and drop what is infinite."""
         cells = read_cells(self._rows, name, self._read)
         numbers = cells.numbers
@@ -189,16 +192,20 @@ class NumberColumns:
             is_short = matches(cells.texts.distinct, SHORT_CLOCK)[cells.texts.codes]
             fault = "far longer than any in training if it is hours and minutes"
             fix = "Write all three parts, as in 0:59:30 or 59:30:00"
-            self._refuse(name, cells, is_short & (seconds > self._most_hours(name)), "durations", fault, fix)
+            is_too_long = seconds > self._longest_plausible_seconds(name)
+            self._refuse(name, cells, is_short & is_too_long, "durations", fault, fix)
         return np.where(cells.is_gap, np.nan, seconds)
 
-    def _most_hours(self, name: str) -> float:
-        """Return the seconds beyond which a value such as 59:30 is more like training's as minutes and seconds."""
+    def _longest_plausible_seconds(self, name: str) -> float:
+        """Return the most seconds for which a value such as 59:30 may be read as hours and minutes.
+
+        Beyond that, it is nearer to training's durations as minutes and seconds.
+        """
         low, high = self._limits[name]
         longest = high - _training_width(low, high)
         return max(high, min(longest * _HALFWAY_TO_HOURS, SECONDS_PER_DAY))
 
-    def _seconds(self, column: DateColumn) -> Floats:
+    def _date_seconds(self, column: DateColumn) -> Floats:
         """Read a column of dates, as seconds since 1970 on the clock of its zone."""
         cells = read_cells(self._rows, column.name, self._read)
         seconds = self._seconds_of_numbers(column, cells.numbers)
@@ -211,7 +218,10 @@ class NumberColumns:
         return seconds
 
     def _seconds_of_numbers(self, column: DateColumn, numbers: Floats) -> Floats:
-        """Read day numbers, and the Unix times that lie near training's dates."""
+        """Convert the numbers in a column of dates to seconds since 1970, or NaN.
+
+        A number may be a spreadsheet's day, a day such as 20240131, or a Unix time near training's dates.
+        """
         seconds = numbered_days(numbers)
         limits = self._limits.get(column.parts[0])
         is_count = np.isnan(seconds) & np.isfinite(numbers)
@@ -284,6 +294,7 @@ class NumberColumns:
 
     @staticmethod
     def _doubt_about_order(column: DateColumn) -> str:
+        """Word, for an error, why a date such as 01/02/2024 cannot be read."""
         doubt = "a different date if the day or the month is first"
         return f"{doubt}, and some dates here are not {column.order}, as in training" if column.order else doubt
 
@@ -296,7 +307,7 @@ class NumberColumns:
         return clock
 
     def _require_numbers(self, name: str, cells: Cells, words: Flags, advice: str) -> None:
-        """Refuse these `words`, and any number whose decimal mark or unit is in doubt."""
+        """Refuse the cells that `words` flags as no numbers, and any number whose decimal mark or unit is in doubt."""
         needs = "numbers"
         fault = "not a plain number"
         if suffix := self._readings.form_of(name).suffix:
@@ -309,7 +320,10 @@ class NumberColumns:
         self._require_unit(name, cells, f"Write all values in one unit, {advice}")
 
     def _fits_only_the_other_mark(self, name: str, cells: Cells) -> Flags:
-        """Flag the numbers whose mark was a wrong guess, as 1.040 is where training had 800 to 1100."""
+        """Flag the numbers that fit training's range only with the other decimal mark, or whose mark is unsure.
+
+        An example is 1.040 where training had 800 to 1100. The range counts only if nothing else settles the mark.
+        """
         shown = self._rows.notation.marks_shown(name)
         texts = cells.texts
         is_settled = (shown and shown.rows) or self._read.decimal or self._readings.form_of(name).met

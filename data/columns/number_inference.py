@@ -18,25 +18,29 @@ def with_number_forms(
     Categories keep their spelling, and get a form only if they are numbers that spelling would mix up.
     """
     # A stray comma must not speak for other columns, unless semicolons back it up.
-    telling = [each for each in numbers if each.marks.is_plain or each.marks.choice == "." or ";" in each.delimiters]
-    shown = {cast(Mark, mark) for each in telling for mark in each.marks.rows}
+    trusted = [each for each in numbers if each.marks.is_plain or each.marks.choice == "." or ";" in each.delimiters]
+    shown = {cast(Mark, mark) for each in trusted for mark in each.marks.rows}
     usual = shown.pop() if len(shown) == 1 else None
     decimal = usual or "."
     forms = []
     for each in numbers:
-        form = _form(each, usual)
+        form = _number_form(each, usual)
         if form != NumberForm(name=each.name, decimal=decimal):
             forms.append(form)
     for each in categories:
-        form = _form(each, usual)
+        form = _number_form(each, usual)
         has_two_marks = len(each.marks.rows) > 1 or (form.decimal == "," and "." in form.met)
         if each.holds_only_numbers and has_two_marks:
             forms.append(form)
     return readings.model_copy(update={"decimal": decimal, "forms": tuple(forms)})
 
 
-def _form(column: ColumnSummary, usual: Mark | None) -> NumberForm:
-    decimal = _decimal(column, usual)
+def _number_form(column: ColumnSummary, usual: Mark | None) -> NumberForm:
+    """Describe how a column writes its numbers: its decimal mark, unit and suffix.
+
+    `usual` is the decimal mark that the other columns agree on.
+    """
+    decimal = _decimal_mark(column, usual)
     met = column.met | column.groupings
     unit = max(sorted(column.units), key=column.units.__getitem__, default="")
     highest = min(column.highest_percentage, sys.float_info.max) if unit == "%" else None
@@ -50,7 +54,7 @@ def _form(column: ColumnSummary, usual: Mark | None) -> NumberForm:
     )
 
 
-def _decimal(column: ColumnSummary, usual: Mark | None) -> Mark | Literal["unsure"]:
+def _decimal_mark(column: ColumnSummary, usual: Mark | None) -> Mark | Literal["unsure"]:
     """Settle a column's decimal mark. `usual` is the one that the other columns agree on."""
     marks = column.marks
     has_semicolons = ";" in column.delimiters

@@ -75,7 +75,7 @@ def _columns_of_text(rows: Rows, names: Sequence[str]) -> Iterator[_Column]:
 
 
 def _notation_of(row: int, columns: Sequence[_Column], usual: Notation) -> Notation:
-    """Build the notation that one row shows."""
+    """Build the notation that one row shows: `usual`, with that row's evidence of decimal marks and date orders."""
     evidence: dict[str, dict[str, Evidence]] = {kind: {} for kind in _NOTATIONS}
     for column in columns:
         shown = int(column.shown[row])

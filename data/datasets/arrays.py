@@ -67,6 +67,7 @@ class Arrays:
 
     @cached_property
     def _listed_targets(self) -> Any:
+        """The targets that were given apart from a Dataset, read once."""
         return self._separate_targets()
 
     def inputs(self) -> Iterator[Tensor]:
@@ -191,7 +192,7 @@ class Arrays:
             yield self._tensor(inputs), self._tensor(_numbers(rows, target)) if target else None
 
     def _wanted(self, present: Any) -> list[str]:
-        """List the input columns, by default all that are `present`, and then the target's."""
+        """List the columns to read: the inputs, which by default are all that are `present`, and then the target."""
         target = self._target_name
         inputs = self.columns or [name for name in present if name != target]
         return [*inputs, target] if target else list(inputs)

@@ -53,7 +53,10 @@ def describe_model(config: Config) -> dict[str, Any]:
 
 
 def load_starting_weights(network: Network, config: Config, factory: Factory | None) -> str | None:
-    """Load any pretrained weights, and then any of model.init_from. Return a sentence on the latter."""
+    """Load any pretrained weights into the network, and then any of model.init_from.
+
+    Return a sentence for the user on what came from model.init_from, or None if that is not set.
+    """
     encoder = network.shared.encoder
     settings = config.model.encoder
     if isinstance(encoder, PretrainedEncoder) and settings.pretrained:
@@ -76,7 +79,11 @@ def parent_model(config: Config) -> StoredModel | None:
 
 
 def _parent_folder(config: Config) -> Store:
-    """Find the weights to start from: for an update those that serve, and else those that never saw the dev rows."""
+    """Find the folder of model.init_from's weights.
+
+    An incremental update starts from those that are served. Any other run starts from those before the refit, which
+    never saw the dev rows.
+    """
     folder = Store(str(config.model.init_from))
     return folder if isinstance(config.training, UpdateConfig) else before_refit(folder)
 
@@ -110,7 +117,7 @@ def shape_misfit(config: Config, parent: StoredModel) -> str | None:
 
 
 def _shape(model: ModelConfig, inputs: list[Inputs]) -> dict[str, Any]:
-    """Pick the settings that fix what the weights of tasks with these inputs mean."""
+    """Pick the settings that must stay the same for a model's weights to be reused, given its kinds of inputs."""
     settings = model.model_dump(mode="json")
     used = {key for each in inputs for key in each.model_keys}
     keys = ["factory"]

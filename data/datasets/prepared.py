@@ -55,7 +55,7 @@ class Index(Record):
     dev_sample: Block | None = None
     # Whether the model would be the poorer for never training on the dev rows.
     needs_refit: bool = False
-    # False for data from before rows had keys, whose chunks alone tell which rows it has.
+    # See `TaskData.is_from_keyed_rows`. Formats 1 and 2 lack the field, and so get False.
     is_keyed: bool = False
 
 
@@ -83,8 +83,12 @@ class TaskData(ABC):
 
     @property
     @abstractmethod
-    def is_keyed(self) -> bool:
-        """Whether it was prepared from keyed rows, as all data of the current format is."""
+    def is_from_keyed_rows(self) -> bool:
+        """Whether it was made from rows that the store keeps under rows/, with their keys and their split.
+
+        All new data is. Data of stored formats 1 and 2 is not: its chunks are the only record of its rows and its
+        split, so they cannot be made again and must not be deleted.
+        """
 
     @property
     @abstractmethod
@@ -102,6 +106,7 @@ class TaskData(ABC):
         """What the user should hear about the data."""
 
     def exists(self) -> bool:
+        """Say whether the index is there, which is written last."""
         return self.folder.exists(INDEX)
 
     def publish(self, index: Record) -> None:
@@ -130,10 +135,11 @@ class Prepared(TaskData):
         return data
 
     def is_whole(self) -> bool:
+        """Say whether the index and the first training chunk are there. Retention may have deleted the chunks."""
         return self.exists() and all(self.folder.exists(chunk.block.name) for chunk in self.chunks("train")[:1])
 
     @property
-    def is_keyed(self) -> bool:
+    def is_from_keyed_rows(self) -> bool:
         return self.index().is_keyed
 
     @property
@@ -149,6 +155,7 @@ class Prepared(TaskData):
         return self.index().notices
 
     def training_chunk_names(self) -> list[str]:
+        """List the files of training chunks that are still in the store."""
         return [name for name in self.folder.names() if name.startswith("train-")]
 
     def write_chunks(self, split: str, blocks: Iterable[Examples]) -> tuple[Chunk, ...]:
@@ -184,6 +191,7 @@ class Prepared(TaskData):
         self.folder.write(_PROFILE, pack_record(profile))
 
     def profile(self) -> Profile | None:
+        """Read the statistics of the data that the data checks compare, or return None if there are none."""
         return read_record(self.folder, _PROFILE, TypeAdapter(Profile)) if self.folder.exists(_PROFILE) else None
 
     def write_sample(self, rows: pa.Table) -> Block:
@@ -194,7 +202,10 @@ class Prepared(TaskData):
         return block
 
     def dev_sample(self) -> pa.Table | None:
-        """Read a sample of the converted dev rows, with their numbers named."""
+        """Read a sample of the dev rows as they were before encoding, or return None if there are no dev rows.
+
+        Where no sample was stored, the first dev chunk is decoded instead.
+        """
         if block := self.index().dev_sample:
             return unpack_table(read_verified(self.folder, block))
         return next((decoded(self.index().task, examples) for examples in self.stream("dev")), None)
@@ -213,6 +224,7 @@ class Prepared(TaskData):
         return read_index(self.folder, Index)
 
     def chunks(self, split: str) -> tuple[Chunk, ...]:
+        """List the chunks of a split, or none if the task lacks that split."""
         return self.index().chunks.get(split, ())
 
     def chunk_rows(self, split: str) -> list[int]:
@@ -242,6 +254,7 @@ def profiles_in(data: Mapping[str, TaskData]) -> dict[str, Profile]:
 
 @lru_cache(maxsize=64)
 def _read_index(folder: Store, kind: type) -> Any:
+    """Read and cache an index. `read_index` adds the type, which the cache would lose."""
     try:
         return read_record(folder, INDEX, TypeAdapter(kind))
     except FileNotFoundError:

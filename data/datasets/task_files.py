@@ -92,7 +92,10 @@ def header_memory(config: Config, task: str) -> FileCache:
 
 
 def file_memory(config: Config, subject: str) -> FileCache:
-    """Return the model's cache of one `subject` about its files."""
+    """Return the cache in the store of what was found out about the model's input files, such as their hashes.
+
+    Each `subject` has a file of its own.
+    """
     return FileCache(Store(config.store) / config.name / "hashes", f"{subject}.json")
 
 
@@ -145,9 +148,9 @@ def find_task_files(
 
 
 def _spelling_of_columns(train: Sequence[TableFile], task: TaskConfig) -> tuple[str, ...]:
-    """Name the columns as the task or else its first file spells them. Other files may differ in letter case.
+    """List the training files' columns, spelt as the task or else the first file has them.
 
-    The keys of folders such as region=north are among them, if they vary.
+    Other files may differ in letter case. The keys of folders such as region=north count as columns, if they vary.
     """
     first = train[0]
     named = [*first.wanted, *task.categorical, *task.ignore, *(task.text_columns or ())]
@@ -209,7 +212,7 @@ def _require_named_columns(key: str, task: TaskConfig, split: str, file: TableFi
 
 
 def _place_of(file: TableFile) -> tuple[str, str]:
-    """Return what tells a file from others, whichever path or glob led to it."""
+    """Return a file's path and version stamp, which identify it whichever glob led to it."""
     return file.source.path, file.source.stamp
 
 
@@ -220,7 +223,11 @@ def _named_for(split: str, task: TaskConfig) -> list[str]:
 
 
 def _headers(files: Sequence[TableFile], memory: FileCache | None) -> list[tuple[str, ...]]:
-    """Read or recall each file's columns, without those that only repeat another."""
+    """List each file's columns, without those that only repeat another.
+
+    `memory` keeps them for each file, after a hash of the reading settings, so that an unchanged file is not opened
+    again.
+    """
     known = memory.recall() if memory else {}
     read = files[0].read.model_dump(mode="json")
 
@@ -243,6 +250,7 @@ def _headers(files: Sequence[TableFile], memory: FileCache | None) -> list[tuple
 
 
 def _no_such_column(setting: str, column: str, origin: str, columns: Sequence[str]) -> InputError:
+    """Build the error for a setting that names a column which the data lacks."""
     fix = did_you_mean(column, columns) or (
         " Name one of them. If they are no header, set read.columns, read.skip_lines or read.delimiter."
     )

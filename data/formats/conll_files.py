@@ -22,6 +22,7 @@ class ConlluFile(SentenceFile):
     format = "conllu"
 
     def _parse(self, lines: NumberedLines) -> Sentence:
+        """Parse one sentence's lines. Comments, ranges and empty nodes are kept, but are no tokens."""
         label = self._label_column()
         sentence = Sentence(lines[0][0], [line.split("\t") for _, line in lines])
         numbers: list[int] = []
@@ -44,6 +45,7 @@ class ConlluFile(SentenceFile):
         return sentence
 
     def _label_column(self) -> int:
+        """Return the index of the CoNLL-U field that the task's target names, and refuse any other target."""
         target = (self.target or "").lower()
         if target not in CONLLU_TARGETS:
             raise InputError(
@@ -88,6 +90,7 @@ class ColumnsFile(SentenceFile):
         return 1 if is_numbered else 0
 
     def _sentences(self) -> Iterator[Sentence]:
+        """Yield the sentences, and refuse a labelled one whose columns are laid out unlike the first's."""
         # A lone line with the wrong fields would pass for a sentence of another layout.
         usual = None
         for sentence in super()._sentences():
@@ -99,6 +102,7 @@ class ColumnsFile(SentenceFile):
             yield sentence
 
     def _parse(self, lines: NumberedLines) -> Sentence:
+        """Parse one sentence's lines into an example for each of its label columns, and refuse uneven lines."""
         separator = "\t" if "\t" in lines[-1][1] or " " not in lines[-1][1] else " "
         split = [re.split(r" *\t[ \t]*" if "\t" in line else " +", line) for _, line in lines]
         word = self._word_column
@@ -128,7 +132,10 @@ class ColumnsFile(SentenceFile):
         return sentence
 
     def _label_columns(self, sentence: Sentence, width: int) -> Sequence[int]:
-        """Find the columns of labels. In a file for prediction that has none, insert one."""
+        """Find a sentence's columns of labels: the target's, those of (label, head) pairs, or the last.
+
+        In a file for prediction that has no labels, insert a column of _ for them.
+        """
         place = f"{self}, line {sentence.first_line} has {counted(width, 'column')}"
         word = self._word_column
         own = width - word
@@ -179,6 +186,7 @@ class ColumnsFile(SentenceFile):
         return columns != 3
 
     def _ragged(self, line: int, width: int, usual: int) -> InputError:
+        """Build the error for a line that has another number of fields than the lines before it."""
         return InputError(
             f"{self}, line {line} has {counted(width, 'field')}, but the lines before it have {usual}. "
             "Fix the line, or put tabs between fields that hold spaces."

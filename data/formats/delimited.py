@@ -44,6 +44,7 @@ class CsvFile(TableFile):
             return grid.header
 
     def _blocks(self) -> Iterator[Rows]:
+        """Split the lines below the header into blocks of rows."""
         with self._table() as (grid, splitter, title):
             width = len(grid.header.names)
             # A table of one column shows no separator.
@@ -55,7 +56,7 @@ class CsvFile(TableFile):
         """Find the dialect and the header. Yield the grid, a splitter for the lines below, and any title above."""
         csv.field_size_limit(max(csv.field_size_limit(), LONGEST_VALUE))
         with self._lines() as lines:
-            top = _take(lines, OPENING_RECORDS, _OPENING_CHARACTERS)
+            top = _take_lines(lines, OPENING_RECORDS, _OPENING_CHARACTERS)
             dialect = self._dialect(top)
             top_line = self.read.skip_lines + 1
             if not (opening := opening_records(top, dialect, top_line)):
@@ -82,10 +83,12 @@ class CsvFile(TableFile):
 
     @contextmanager
     def _lines(self) -> Iterator[Iterator[str]]:
+        """Open the file, and yield its lines after read.skip_lines."""
         with self.open_text() as text:
             yield self._without_nul(islice(text, self.read.skip_lines, None))
 
     def _without_nul(self, lines: Iterator[str]) -> Iterator[str]:
+        """Pass the lines on, and refuse one with a NUL character, which shows damage or a wrong encoding."""
         for number, line in enumerate(lines, start=self.read.skip_lines + 1):
             if "\0" in line:
                 near = line[: line.index("\0") + 1][-_SHOWN_CHARACTERS:]
@@ -96,6 +99,7 @@ class CsvFile(TableFile):
             yield line
 
     def _dialect(self, top: list[str]) -> Dialect:
+        """Take the separator from read.delimiter, or else choose it from the `top` lines of the file."""
         dialect = Dialect(self.read.delimiter or self.usual_delimiter, self.read.quotes is not False)
         return dialect if self.read.delimiter else choose_delimiter(top, dialect, self.wanted, self.read.columns)
 
@@ -118,20 +122,20 @@ class _Splitter:
 
     def record(self) -> RawRow:
         """Split off the next record alone."""
-        return self._quoted([next(self._lines)])[0]
+        return self._split_quoted([next(self._lines)])[0]
 
     def blocks(self, columns: int) -> Iterator[RawBlock]:
         """Split the remaining lines, a block at a time, for a table of so many columns."""
         self._columns = columns
-        while lines := _take(self._lines, rows_per_block(columns), LONGEST_LINE):
+        while lines := _take_lines(self._lines, rows_per_block(columns), LONGEST_LINE):
             text = pa.array(lines, pa.string())
             has_quotes = self.dialect.quotes and b'"' in text.buffers()[2].to_pybytes()
             is_long = pc.max(pc.binary_length(text)).as_py() > LONGEST_VALUE
             if has_quotes or is_long or self.dialect.delimiter == " ":
-                block = RawBlock.of(self._quoted(lines), self._notes)
+                block = RawBlock.of(self._split_quoted(lines), self._notes)
                 self._notes.clear()
             else:
-                block = self._plain(text)
+                block = self._split_plain(text)
             self._check_delimiter(block)
             yield replace(block, lacks_line_end=not lines[-1].endswith(("\n", "\r")))
 
@@ -152,8 +156,8 @@ class _Splitter:
                     f"table has {self.dialect.delimiter!r}. Use one separator throughout."
                 )
 
-    def _plain(self, lines: pa.Array) -> RawBlock:
-        """Split lines that have no quote. It gives what `_quoted` would, several times sooner."""
+    def _split_plain(self, lines: pa.Array) -> RawBlock:
+        """Split lines that have no quote. It gives what `_split_quoted` would, several times sooner."""
         lines = pc.utf8_rtrim(lines, "\r\n")
         first = self._line
         self._line += len(lines)
@@ -162,7 +166,7 @@ class _Splitter:
             split = pa.ListArray.from_arrays(split.offsets, pc.ascii_ltrim(split.values, " "))
         return RawBlock(split, np.arange(first, self._line))
 
-    def _quoted(self, lines: list[str]) -> list[RawRow]:
+    def _split_quoted(self, lines: list[str]) -> list[RawRow]:
         """Split the records that start in these lines. If the last runs on, its further lines are added to them."""
         count = len(lines)
         records = []
@@ -185,7 +189,7 @@ class _Splitter:
                     f"{MOST_COLUMNS:,}. Put each row on a line of its own, or remove columns."
                 )
             if reader.line_num > done + 1 and self._file.read.quotes is None:
-                self._check_swallowing(lines[done : reader.line_num], fields, self._line + done)
+                self._check_multiline_value(lines[done : reader.line_num], fields, self._line + done)
             records.append(RawRow(self._line + done, fields or [""]))
             done = reader.line_num
         self._line += done
@@ -205,9 +209,10 @@ class _Splitter:
             ) from error
         return fields
 
-    def _check_swallowing(self, lines: list[str], fields: list[str], line: int) -> None:
-        """Refuse a quoted value whose lines look like rows, as when two stray quotes join them. For prose, only note
-        it.
+    def _check_multiline_value(self, lines: list[str], fields: list[str], line: int) -> None:
+        """Refuse a quoted value whose lines look like rows, as when two stray quotes join them.
+
+        If the value may be prose, it gets at most a note.
         """
         delimiter = self.dialect.delimiter
         widths = range(max(len(fields), 2), max(len(fields), self._columns) + 1)
@@ -240,12 +245,12 @@ def _has_row_names(header: RawRow, rows: Sequence[RawRow], lines: Sequence[str])
 
 
 def _filled_up(first: RawRow, rows: Sequence[RawRow], columns: int) -> RawRow:
-    """Give the first row of a file with no header the empty cells that it leaves off, as the other rows show."""
+    """Pad the first row of a file with no header with empty cells, as wide as the widest row, up to `columns`."""
     width = min(max(len(row.fields) for row in rows), columns)
     return first._replace(fields=first.fields + [""] * (width - len(first.fields)))
 
 
-def _take(lines: Iterator[str], count: int, characters: int) -> list[str]:
+def _take_lines(lines: Iterator[str], count: int, characters: int) -> list[str]:
     """Take up to `count` lines. Past the third, stop once they hold more than so many characters."""
     taken: list[str] = []
     for line in islice(lines, count):

@@ -38,7 +38,10 @@ class DictRows:
             yield from self._by_halves(dicts[start : start + size], start, convert)
 
     def _by_halves(self, dicts: Sequence[Dict], start: int, convert: Callable[[Rows], Result]) -> list[Result]:
-        """Convert the dicts, and halve those that are refused until the first at fault stands alone."""
+        """Convert the dicts. If they are refused, convert each half in turn, to find the first dict at fault.
+
+        `start` is the index of the first of them in the whole input.
+        """
         try:
             return [_each_alone(self._rows(dicts, start), convert)]
         except InputError as error:
@@ -49,8 +52,11 @@ class DictRows:
         return self._by_halves(dicts[:half], start, convert) + self._by_halves(dicts[half:], start + half, convert)
 
     def _rows(self, dicts: Sequence[Dict], start: int) -> Rows:
+        """Make a block of rows from dicts, of which the first has the index `start` in the whole input."""
         try:
-            columns = zip(self._wanted, zip(*map(self._values, dicts), strict=True), strict=True)
+            values_by_row = map(self._values, dicts)
+            values_by_column = zip(*values_by_row, strict=True)
+            columns = zip(self._wanted, values_by_column, strict=True)
             arrays = [as_array(values, name, holds_lists=self._holds_lists) for name, values in columns]
         except InputError as error:
             raise InputError(f"{_ORIGIN}, row {start}: {error}", column=error.column) from error
@@ -67,7 +73,10 @@ class DictRows:
         return list(map(record.get, keys))
 
     def _match(self, keys: tuple[str, ...]) -> tuple[list[str], list[tuple[str, str, str]]]:
-        """Find the key of each wanted column. Also list each further key for a column, after its name and first key."""
+        """Match a dict's keys to the wanted columns, and refuse keys that look misspelt.
+
+        Return the key of each wanted column, and (column, its key, other key) for each further key of the same column.
+        """
         header = Header.of(keys, "it", self._wanted, self._read)
         wanted = set(self._wanted)
         found = dict(zip(header.names, keys, strict=True))
@@ -84,7 +93,7 @@ class DictRows:
 
 
 def _each_alone(rows: Rows, convert: Callable[[Rows], Result]) -> Result:
-    """Convert each row as a frame of that one row would be."""
+    """Convert the rows so that no row's notation affects how another is read."""
     try:
         # Most rows are written as in training, and then what they show need not be looked at.
         return convert(rows)

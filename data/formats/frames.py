@@ -42,6 +42,7 @@ class FrameTable:
         return without_sums(lambda: with_notation(self._blocks(), self._wanted), self._wanted, self._read, self._sums)
 
     def _blocks(self) -> Iterator[Rows]:
+        """Convert the wanted columns to Arrow a block at a time, and check that columns of the same name agree."""
         names = [*self._wanted, *(copy for copy, first in self._header.copies.items() if first in self._wanted)]
         size = rows_per_block(len(names))
         for start in range(0, max(len(self._frame), 1), size):
@@ -52,6 +53,7 @@ class FrameTable:
 
 
 def _as_array(column: pd.Series) -> pa.Array:
+    """Convert a pandas column to Arrow. Objects, and types that Arrow lacks, go value by value."""
     if isinstance(column.dtype, pd.SparseDtype):
         column = column.sparse.to_dense()
     kind = column.dtype.categories.dtype if isinstance(column.dtype, pd.CategoricalDtype) else column.dtype

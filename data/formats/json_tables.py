@@ -20,6 +20,8 @@ _ADVICE = 'Give each row as an object such as {"age": 39}: one on each line, or 
 
 
 class _Entry(NamedTuple):
+    """One parsed JSON value, with its line or row number and the length of its line."""
+
     number: int
     record: Any
     characters: int
@@ -32,6 +34,7 @@ class JsonFile(TableFile):
         return self._header_of(self._keys())
 
     def _blocks(self) -> Iterator[Rows]:
+        """Turn the objects into blocks of rows, and refuse a key that the first rows lack."""
         keys = self._keys()
         unit = self._unit()
         known = set(keys)
@@ -60,13 +63,16 @@ class JsonFile(TableFile):
         return list(keys)
 
     def _is_array(self) -> bool:
+        """Say whether the file is one JSON array, and not an object on each line."""
         with self.open_text() as text:
             return next(filter(None, map(str.lstrip, text)), "").startswith("[")
 
     def _unit(self) -> str:
+        """Return the word by which messages count this file's objects."""
         return "row" if self._is_array() else "line"
 
     def records(self) -> Iterator[_Entry]:
+        """Yield the file's objects with their numbers, and refuse any value that is no object."""
         entries = self._items() if self._is_array() else self._lines()
         for entry in entries:
             if not isinstance(entry.record, dict):
@@ -74,12 +80,14 @@ class JsonFile(TableFile):
             yield entry
 
     def _lines(self) -> Iterator[_Entry]:
+        """Parse each line that is not blank."""
         with self.open_text() as text:
             for number, line in enumerate(text, start=1):
                 if line.strip():
                     yield _Entry(number, self._parse(line.rstrip(), number), len(line))
 
     def _items(self) -> Iterator[_Entry]:
+        """Parse the whole file as one array, and return its items. Refuse a file that is too large for that."""
         with self.open_text() as text:
             whole = text.read(LARGEST_JSON_ARRAY + 1)
         if len(whole) > LARGEST_JSON_ARRAY:
@@ -90,6 +98,7 @@ class JsonFile(TableFile):
         return (_Entry(number, item, 0) for number, item in enumerate(self._parse(whole, 1), start=1))
 
     def _parse(self, text: str, first_line: int) -> Any:
+        """Parse JSON that starts at `first_line` of the file, with an error that names the line at fault."""
         try:
             return json.loads(text)
         except json.JSONDecodeError as error:

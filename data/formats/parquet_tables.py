@@ -25,6 +25,7 @@ class ParquetFile(TableFile):
             return self._header_of(list(_stored_names(pq.read_schema(file)).values()))
 
     def _blocks(self) -> Iterator[Rows]:
+        """Read the file in blocks of bounded size. Repeated texts stay in dictionaries until their block is due."""
         with self._open() as file:
             described = pq.ParquetFile(file)
             schema = described.schema_arrow
@@ -32,7 +33,7 @@ class ParquetFile(TableFile):
             done = 0
             stored = _stored_names(schema)
             header = self._header_of(list(stored.values()))
-            packed, size = _plan(metadata, len(stored))
+            packed, size = _plan_reading(metadata, len(stored))
             # Left to itself, Arrow buffers whole row groups, and one may be the whole file.
             parquet = pq.ParquetFile(
                 file, metadata=metadata, read_dictionary=packed, buffer_size=1 << 16, pre_buffer=False
@@ -49,7 +50,7 @@ def _pieces(batches: Iterable[pa.RecordBatch], kinds: Mapping[int, pa.DataType])
     """Yield the columns at the positions in `kinds`, unpacked a bounded number of bytes at a time."""
     for batch in batches:
         columns = {position: batch.column(position) for position in kinds}
-        sizes = sum(map(_unpacked_sizes, filter(_is_packed, columns.values())), np.zeros(len(batch), np.int64))
+        sizes = sum(map(_unpacked_sizes, filter(_is_text_dictionary, columns.values())), np.zeros(len(batch), np.int64))
         for start, stop in spans(sizes, len(batch), BYTES_PER_BLOCK):
             yield pa.table({str(at): _unpacked(each[start:stop], kinds[at]) for at, each in columns.items()})
 
@@ -76,12 +77,17 @@ def _joined(pieces: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
 
 
 def _stored_names(schema: pa.Schema) -> dict[int, str]:
+    """Map the position of each of the table's columns to its name."""
     # pandas saves a nameless index as a column, though it is no part of the table.
     return {position: name for position, name in enumerate(schema.names) if not name.startswith("__index_level_")}
 
 
-def _plan(metadata: pq.FileMetaData, columns: int) -> tuple[list[int], int]:
-    """Choose the text columns to read as dictionaries, which hold a repeated value once, and the rows in a batch."""
+def _plan_reading(metadata: pq.FileMetaData, columns: int) -> tuple[list[int], int]:
+    """Choose how to read a Parquet file so that a batch fits in memory.
+
+    Return the positions of the text columns to read as dictionaries, which hold a repeated value once, and the number
+    of rows in a batch.
+    """
     groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
     widest = max((group.total_byte_size / max(group.num_rows, 1) for group in groups), default=0)
     packed = []
@@ -107,18 +113,20 @@ def _looks_short(chunk: pq.ColumnChunkMetaData) -> bool:
     return bool(ends and ends.has_min_max and max(len(ends.min_raw), len(ends.max_raw)) < _SHORT_VALUE)
 
 
-def _is_packed(column: pa.Array) -> bool:
+def _is_text_dictionary(column: pa.Array) -> bool:
+    """Say whether a column holds texts or bytes as indices into a dictionary."""
     kinds = (pa.string(), pa.binary(), pa.large_string(), pa.large_binary())
     return pa.types.is_dictionary(column.type) and column.type.value_type in kinds
 
 
 def _unpacked_sizes(column: pa.DictionaryArray) -> NDArray[np.int64]:
+    """Compute the bytes that each row's value takes once it is looked up in the dictionary."""
     return np.asarray(pc.binary_length(column.dictionary).take(column.indices).fill_null(0), dtype=np.int64)
 
 
 def _unpacked(column: pa.Array, kind: pa.DataType) -> pa.Array:
     """Turn a column that was read as a dictionary back into its own type."""
-    if column.type != kind and _is_packed(column):
+    if column.type != kind and _is_text_dictionary(column):
         return column.dictionary_decode().cast(kind)
     # pandas' intervals and periods, as it writes them in a text file.
     if getattr(kind, "extension_name", "").startswith("pandas."):

@@ -58,6 +58,10 @@ def _one_word(word: str) -> pa.Array:
 
 
 def _as_list(value: Any) -> list[str] | None:
+    """Turn a value into a list of texts: a list's members, or the words of anything else.
+
+    A missing value gives None.
+    """
     if isinstance(value, LISTS):
         return list(map(str, value))
     text = _as_text(value)

@@ -41,6 +41,7 @@ class TextsFile(TableFile):
     format = "lines"
 
     def _header(self) -> Header:
+        """Name the file's only column after the one that the model takes, and refuse a model that takes more."""
         names = list(dict.fromkeys(self.wanted))
         if len(names) != 1:
             raise InputError(
@@ -50,6 +51,7 @@ class TextsFile(TableFile):
         return self._header_of(names)
 
     def _blocks(self) -> Iterator[Rows]:
+        """Yield the trimmed lines after read.skip_lines, as blocks of one column."""
         names = self.columns()
         with self.open_text() as text:
             lines = islice(enumerate(map(str.strip, text), start=1), self.read.skip_lines, None)

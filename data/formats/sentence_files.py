@@ -39,7 +39,7 @@ class Sentence:
     label_columns: list[int] = field(default_factory=list)
 
     def add_example(self, word: int, pos: int | None, entity: int | None, label: int, heads: list[int] | None) -> None:
-        """Add a row made of these columns of the tokens, which count from 0."""
+        """Add an example from the tokens' fields. `word`, `pos`, `entity` and `label` are column indices, from 0."""
         columns = {"tokens": word, "pos": pos, "entities": entity, "labels": label}
         example: dict[str, Sequence[object]] = {}
         for name, column in columns.items():
@@ -70,6 +70,7 @@ class SentenceFile(TableFile):
     labelled: bool = True
 
     def header(self) -> Header:
+        """Name the columns after the parts of the first example, and refuse a file that has none."""
         example = next((each for sentence in self._sentences() for each in sentence.examples), None)
         if example is None:
             raise InputError(f"{self} has no sentences. Give a file with a token on each line.")
@@ -86,7 +87,10 @@ class SentenceFile(TableFile):
             yield "".join(sentence.written_with(labels) for sentence in block)
 
     def _sentences(self) -> Iterator[Sentence]:
-        """Yield each sentence, and each run of blank lines as a sentence with no tokens. The last is always such."""
+        """Yield each sentence, and each run of blank lines as a sentence with no tokens.
+
+        A blank line is added at the end if the file lacks one.
+        """
         is_blank = True
         for is_blank, lines in self._runs():
             first_line = lines[0][0]
@@ -99,13 +103,14 @@ class SentenceFile(TableFile):
             yield Sentence(0, [[]])
 
     def _runs(self) -> Iterator[tuple[bool, NumberedLines]]:
-        """Yield runs of blank lines and of other lines, each after whether it is blank. Overlong ones come in parts."""
+        """Yield (is blank, numbered lines) for each run of blank or of other lines. An overlong run comes in parts."""
         with self.open_text() as text:
             lines = ((number, line.strip(BLANK)) for number, line in enumerate(text, start=1))
             for is_blank, run in groupby(lines, key=lambda numbered: not numbered[1]):
                 yield from ((is_blank, part) for part in in_lists(run, LONGEST_SENTENCE + 1))
 
     def _check_length(self, line: int, tokens: int) -> None:
+        """Refuse a sentence with more tokens than the limit."""
         if tokens > LONGEST_SENTENCE:
             raise InputError(
                 f"{self}, line {line}: the sentence is longer than the limit of {LONGEST_SENTENCE:,} tokens. "
@@ -113,9 +118,11 @@ class SentenceFile(TableFile):
             )
 
     def _parse(self, lines: NumberedLines) -> Sentence:
+        """Parse the lines of one sentence. Each format with a token on each line implements it."""
         raise NotImplementedError
 
     def _as_rows(self, sentences: list[Sentence]) -> Rows:
+        """Make a block with a row for each example, whose position is its sentence's first line."""
         examples = [example for sentence in sentences for example in sentence.examples]
         lines = [sentence.first_line for sentence in sentences for _ in sentence.examples]
         return Rows(pa.Table.from_pylist(examples), str(self), "line", np.array(lines, dtype=np.int64))

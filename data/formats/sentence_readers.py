@@ -40,9 +40,10 @@ def open_sentences(
         raise InputError(f"read.format is {name!r}, but sentences are read as {listed(list(_READERS))}.")
     # A model trained on a field of CoNLL-U can still tag columns.
     is_field = not labelled and name != "conllu" and (target or "").lower() in CONLLU_TARGETS
-    return _READERS[name or "conll"](
-        source, read, None, None if is_field else target, with_heads, labelled, wanted=tuple(inputs)
-    )
+    if is_field:
+        target = None
+    reader = _READERS[name or "conll"]
+    return reader(source, read, target=target, with_heads=with_heads, labelled=labelled, wanted=tuple(inputs))
 
 
 def _looks_like_columns(file: SentenceFile) -> bool:

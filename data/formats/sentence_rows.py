@@ -16,6 +16,7 @@ class LinesFile(SentenceFile):
     format = "lines"
 
     def _sentences(self) -> Iterator[Sentence]:
+        """Yield each line's words as a sentence, with _ for each label. Refuse a use that needs labels or heads."""
         if self.labelled or self.with_heads:
             raise InputError(
                 f"{self} is plain text, which has no {'heads' if self.with_heads else 'labels'}. Give a CoNLL file."
@@ -37,9 +38,11 @@ class JsonSentences(SentenceFile):
     unit: ClassVar[str] = "line"
 
     def _records(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Yield each of the file's objects, after its line number."""
         return ((entry.number, entry.record) for entry in JsonFile(self.source, self.read).records())
 
     def _sentences(self) -> Iterator[Sentence]:
+        """Yield each record as a sentence, laid out as CoNLL columns so that it can be written with predictions."""
         labels = self.target if self.target and not self.target.isdecimal() else "labels"
         needed = ["tokens"]
         if self.with_heads:
@@ -48,7 +51,7 @@ class JsonSentences(SentenceFile):
             needed.append(labels)
         for number, record in self._records():
             words, pos, entities, heads, tags = (
-                self._list(number, record, key, is_needed=key in needed)
+                self._per_token(number, record, key, is_needed=key in needed)
                 for key in ("tokens", "pos", "entities", "heads", labels)
             )
             self._check_length(number, len(words))
@@ -73,10 +76,17 @@ class JsonSentences(SentenceFile):
             sentence.label_columns = [kept]
             yield sentence
 
-    def _list(self, number: int, record: dict[str, Any], key: str, *, is_needed: bool) -> list[str]:
-        """Return a key's entry for each token, or blanks if the row may go without them."""
-        given = record.get(key), record.get("tokens") or []
-        values, tokens = (each.split() if isinstance(each, str) else each for each in given)
+    def _per_token(self, number: int, record: dict[str, Any], key: str, *, is_needed: bool) -> list[str]:
+        """Return the record's list under `key`, which must have an entry for each token.
+
+        Unless it `is_needed`, placeholders stand in for an absent one.
+        """
+        values = record.get(key)
+        if isinstance(values, str):
+            values = values.split()
+        tokens = record.get("tokens")
+        if isinstance(tokens, str):
+            tokens = tokens.split()
         length = len(tokens) if isinstance(tokens, list) else 0
         if isinstance(values, list) and values and len(values) == length and None not in values:
             return list(map(str, values))

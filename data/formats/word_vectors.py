@@ -13,6 +13,7 @@ from shardfit.storage.fs.sources import Source, find_sources
 
 
 def find_vectors(location: str) -> Source:
+    """Find the one file that model.encoder.vectors names, and refuse a glob that matches several."""
     first, *others = find_sources([location], "model.encoder.vectors")
     if others:
         raise InputError(f"model.encoder.vectors matches {len(others) + 1} files. Name one.")
@@ -48,11 +49,12 @@ class VectorFile(TableFile):
             )
 
     def _parse(self, line: int, fields: list[str], size: int) -> NDArray[np.float32]:
+        """Parse a line's fields as a vector of `size` finite numbers, or raise an error that names the line."""
         fault = InputError(f"{self}, line {line} is not a word followed by {size or 'its'} numbers. Fix or remove it.")
         try:
             vector = np.array(fields, dtype=np.float32)
         except ValueError as error:
             raise fault from error
-        if not 0 < len(vector) == size or not np.isfinite(vector).all():
+        if not size or len(vector) != size or not np.isfinite(vector).all():
             raise fault
         return vector

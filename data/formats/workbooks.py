@@ -46,6 +46,7 @@ class _Workbook(TableFile):
             return grid.header
 
     def _blocks(self) -> Iterator[Rows]:
+        """Turn the sheet's rows below the header into blocks, each row padded to the table's width."""
         with self._table() as (grid, records, title):
             width = len(grid.header.names)
             # An empty row is counted for a note or, in a table of one column, is a missing value.
@@ -54,6 +55,7 @@ class _Workbook(TableFile):
             yield from grid.rows(map(_as_block, blocks), title, Notation(is_sheet=True))
 
     def _sheets(self, file: IO[bytes]) -> dict[str, _Sheet]:
+        """Open the workbook, and return its sheets by name. Each format implements it."""
         raise NotImplementedError
 
     @contextmanager
@@ -68,7 +70,7 @@ class _Workbook(TableFile):
                     check_expansion(str(self), packed, unpacked, "Save it as CSV")
                 file.seek(0)
                 sheets = self._sheets(file)
-            records = self._records(self._choose(sheets), computed=True)
+            records = self._records(self._choose_sheet(sheets), computed=True)
             opening = list(islice(records, OPENING_RECORDS))
             start = find_start(opening, self.wanted, self.read.columns)
             first = opening[start.position]
@@ -90,7 +92,7 @@ class _Workbook(TableFile):
             )
         return RawRow(record.line, record.fields + [""] * (width - len(record.fields)))
 
-    def _choose(self, sheets: dict[str, _Sheet]) -> _Sheet:
+    def _choose_sheet(self, sheets: dict[str, _Sheet]) -> _Sheet:
         """Choose the sheet in read.sheet, or else the only one that shows the most of the wanted columns."""
         name = self.read.sheet
         if name is not None and name not in sheets:
@@ -135,7 +137,8 @@ class XlsxFile(_Workbook):
     format = "xlsx"
 
     def _sheets(self, file: IO[bytes]) -> dict[str, _Sheet]:
-        sheets = _load(file, computed=False).worksheets
+        """List the sheets by name, without reading their rows yet."""
+        sheets = _load_workbook(file, computed=False).worksheets
         return {each.title: _Sheet(each.sheet_state == "visible", partial(self._rows, file, each)) for each in sheets}
 
     def _rows(self, file: IO[bytes], sheet: Any, computed: bool) -> Iterator[list[str]]:
@@ -143,7 +146,7 @@ class XlsxFile(_Workbook):
         results = None
         for number, cells in _numbered_cells(sheet):
             if computed and number >= self.read.skip_lines and any(cell.data_type == "f" for cell in cells):
-                results = results or _numbered_cells(_load(file, computed=True)[sheet.title])
+                results = results or _numbered_cells(_load_workbook(file, computed=True)[sheet.title])
                 cells = self._computed(cells, next(found for at, found in results if at == number))
             yield [_as_text(cell.value, is_percent=_shows_percent(cell)) for cell in cells]
 
@@ -162,6 +165,7 @@ class XlsFile(_Workbook):
     format = "xls"
 
     def _sheets(self, file: IO[bytes]) -> dict[str, _Sheet]:
+        """List the worksheets by name, without reading their rows yet. calamine gives only the results of formulas."""
         book = CalamineWorkbook.from_filelike(file)
 
         def rows(name: str, computed: bool) -> Iterator[list[str]]:
@@ -182,7 +186,8 @@ class OdsFile(XlsFile):
     format = "ods"
 
 
-def _load(file: IO[bytes], *, computed: bool) -> Any:
+def _load_workbook(file: IO[bytes], *, computed: bool) -> Any:
+    """Open an .xlsx file for streaming. If `computed`, a formula's cell holds its saved result."""
     import openpyxl
 
     with warnings.catch_warnings():
@@ -192,16 +197,19 @@ def _load(file: IO[bytes], *, computed: bool) -> Any:
 
 
 def _numbered_cells(sheet: Any) -> Iterator[tuple[int, Sequence[Any]]]:
+    """Yield the cells of each of a sheet's rows, after the row's index from 0."""
     # The size that a sheet states may be wrong, which would lose rows.
     sheet.reset_dimensions()
     return enumerate(sheet.iter_rows())
 
 
 def _shows_percent(cell: Any) -> bool:
+    """Say whether a cell stores a number that the sheet displays as a percentage."""
     return type(cell.value) in (int, float) and cell.has_style and (cell.number_format or "").endswith("0%")
 
 
 def _as_text(value: object, *, is_percent: bool = False) -> str:
+    """Write a cell's value as text. A stored number gets a subclass of str that marks it as one."""
     if type(value) in (int, float):
         return _Percentage(value) if is_percent else _Number(value)
     if isinstance(value, datetime) and value.time() == time():
@@ -210,6 +218,7 @@ def _as_text(value: object, *, is_percent: bool = False) -> str:
 
 
 def _as_block(records: list[RawRow]) -> RawBlock:
+    """Make a block of a sheet's rows, which keeps track of the cells that store numbers or percentages."""
     units = [getattr(field, "unit", None) for record in records for field in record.fields]
     return replace(RawBlock.of(records), units=pa.array(units, pa.string()))
 

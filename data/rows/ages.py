@@ -53,7 +53,7 @@ class Timeline:
         return cls(mapped_rows(lambda night, place: night * float(count) + place, nights.head(count), order))
 
     def ages(self, length: Length, rows: int) -> DiskArray:
-        """Compute each row's age as a multiple of the length. A percentage is one of so many `rows`."""
+        """Compute each row's age as a multiple of `length`. A length in percent is that share of `rows`."""
         if length.unit is Unit.SECONDS:
             return mapped_rows(lambda seconds: seconds / length.amount, self._seconds_before_the_present())
         amount = length.amount * rows / 100 if length.unit is Unit.PERCENT else length.amount
@@ -86,11 +86,12 @@ class Timeline:
         return float(recent[far[0]]) if longest and len(far) else self.newest
 
     def shortest_step(self) -> float:
-        """Find the fewest seconds between two dates, as far as they lie in one block."""
+        """Find the shortest time between two distinct dates, in seconds. Only dates of the same block are compared."""
         distinct = (np.unique(block[np.isfinite(block)]) for block in self._seconds_before_the_present().blocks())
         return float(min(np.diff(each).min(initial=np.inf) for each in distinct))
 
     def _seconds_before_the_present(self) -> DiskArray:
+        """Compute each row's age in whole seconds. A row dated after `present` has the age 0."""
         present = self.present
         return mapped_rows(lambda days: np.round((present - days).clip(min=0) * SECONDS_PER_DAY), self.moments)
 
@@ -119,9 +120,10 @@ def weights_of(half_lives: DiskArray) -> DiskArray:
 
 
 def apply_ages(task: TaskConfig, key: str, timeline: Timeline, draws: DiskArray, *, are_files: bool) -> Ageing:
-    """Apply the window and the half-life. Where the loss takes no weights, a row's weight is its chance to be kept.
+    """Apply the task's window and half-life: find the rows that are too old to use, and the ages of the rest.
 
-    A length that leaves too few rows is refused, unless the rows `are_files`, of which a few may hold plenty.
+    Where the loss takes no weights, a row's weight is its chance to be kept, and its hash in `draws` decides. A length
+    that leaves too few rows is refused, unless the rows `are_files`, of which a few may hold plenty.
     """
     count = len(timeline.moments)
     is_forgotten = DiskArray(count, bool)
@@ -193,6 +195,7 @@ def _notices_on_stray_rows(task: TaskConfig, key: str, timeline: Timeline) -> li
 
 
 def _day(moment: float) -> str:
+    """Write a number of days since 1970 as a date."""
     return f"{_EPOCH + timedelta(days=moment):%Y-%m-%d}"
 
 

@@ -60,6 +60,7 @@ class DiskArray:
         return len(self._values)
 
     def __getitem__(self, where: slice | Places) -> Array:
+        """Copy out a slice, or the rows at some indices. A file is read a part at a time, to bound the memory."""
         if isinstance(where, slice) or self._map is None:
             found = np.array(self._values[where])
             self._release()
@@ -70,6 +71,7 @@ class DiskArray:
         return found
 
     def __setitem__(self, where: slice | Places, values: Any) -> None:
+        """Set a slice, or the rows at some indices. A file is written a part at a time, to bound the memory."""
         if isinstance(where, slice) or self._map is None:
             self._values[where] = values
             self._release()
@@ -108,7 +110,7 @@ class DiskArray:
 
 
 def positions(rows: int) -> DiskArray:
-    """Number so many rows from 0."""
+    """Make the array 0, 1, 2 and so on, with so many rows."""
     blocks = (np.arange(start, min(start + WINDOW, rows)) for start in range(0, rows, WINDOW))
     return DiskArray.of(blocks, rows, np.int64)
 

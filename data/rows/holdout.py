@@ -41,7 +41,8 @@ class PreviousSplit(IntEnum):
 class HoldoutUnits:
     """The units that go to train or dev whole: groups, or else a row and its copies. Each array is by row.
 
-    `draws` are hashes, which the rows of a unit share.
+    `draws` are hashes that serve as random numbers, which the rows of a unit share. `past` has each unit's
+    PreviousSplit.
     """
 
     draws: DiskArray
@@ -55,7 +56,10 @@ HoldoutCorrection = Callable[[DiskArray, HoldoutUnits], DiskArray]
 
 
 def held_out_by_hash(units: HoldoutUnits, share: float) -> DiskArray:
-    """Hold out the new units whose draw is below `share`. Old units stay in their split, unless `share` changed."""
+    """Flag the dev rows: about `share` of the new units (groups, or a row and its copies), picked by their hash.
+
+    Units that the earlier model had stay in their split, unless `share` has changed.
+    """
     share_to_hold_out, share_to_train_on = _shares_that_change_split(units.past, share)
     # Of a few groups, the hash might pick none.
     least = min(draws.min() for draws in units.draws.blocks()) if units.are_groups else np.uint64(0)
@@ -72,9 +76,9 @@ def held_out_by_hash(units: HoldoutUnits, share: float) -> DiskArray:
 
 
 def newest_rows(units: HoldoutUnits, share: float, is_offered: DiskArray) -> DiskArray | None:
-    """Hold out the newest `share` of the offered rows, or return None if none is newer than another.
+    """Flag the newest `share` of the rows that `is_offered` flags, or return None if none is newer than another.
 
-    Rows of one time stay together. Groups go by their first row, and by their draw among equals.
+    Rows of one time stay together. Groups go by the time of their first row, and by their hash among equals.
     """
     assert units.times is not None
     ties = DiskArray(len(units.draws), np.float64)
@@ -85,16 +89,17 @@ def newest_rows(units: HoldoutUnits, share: float, is_offered: DiskArray) -> Dis
         sample.add(pa.table({"time": units.times[span], "tie": ties[span]}).filter(is_offered[span]))
     if not sample.count:
         return None
-    places, counts = np.unique(np.column_stack(sample.rows.columns), axis=0, return_counts=True)
-    if len(places) < 2:
+    cutoffs, counts = np.unique(np.column_stack(sample.rows.columns), axis=0, return_counts=True)
+    if len(cutoffs) < 2:
         return None
-    newer = 1 - counts.cumsum()[:-1] / counts.sum()
-    time, tie = places[1 + np.abs(newer - share).argmin()]
+    # The share of rows that each cutoff but the first would hold out.
+    newer_shares = 1 - counts.cumsum()[:-1] / counts.sum()
+    time, tie = cutoffs[1 + np.abs(newer_shares - share).argmin()]
     return mapped_rows(lambda times, own: (times > time) | ((times == time) & (own >= tie)), units.times, ties)
 
 
 def halves(units: HoldoutUnits) -> DiskArray:
-    """Flag the second of two random halves of the units. Rows of one time stay together."""
+    """Cut the rows into two random halves, and flag the second. Groups, copies and rows of one time stay together."""
     hashes = units.draws
     if units.times is not None and not units.are_groups:
         hashes = mapped_rows(rehashed, units.times)
@@ -102,9 +107,11 @@ def halves(units: HoldoutUnits) -> DiskArray:
 
 
 def reference_sample(units: DiskArray, is_offered: DiskArray, sizes: DiskArray, share: float) -> DiskArray:
-    """Pick a `share` of the offered rows by the hash of their unit, and fewer if they would pass the bounds.
+    """Flag the reference rows, which a version keeps for scoring later models: a `share` of the offered rows.
 
-    As the data grows, units leave the sample in the order of their hashes, and none that was passed over joins it.
+    `units` has the hash by which each row is picked, and `sizes` its bytes. Fewer are picked if they would pass the
+    bounds. As the data grows, rows leave the sample in the order of their hashes, and none that was passed over joins
+    it.
     """
     ranks = mapped_rows(lambda hashes: uniform(rehashed(hashes ^ salt_of("reference"))), units)
     # One large group must not take far more than the share.
@@ -120,7 +127,10 @@ def reference_sample(units: DiskArray, is_offered: DiskArray, sizes: DiskArray, 
 
 
 def keeping_every_class(labels: Callable[[], Iterable[pa.ChunkedArray]]) -> HoldoutCorrection:
-    """Make a correction that trains on all units of a class which would otherwise be held out whole."""
+    """Make a function that corrects the holdout, so that no class lies wholly in the dev rows.
+
+    It moves all rows of such a class to training, with their groups. `labels` yields the rows' targets in blocks.
+    """
 
     def by_row() -> Iterable[tuple[slice, pa.Array, Places]]:
         start = 0

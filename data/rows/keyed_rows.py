@@ -115,7 +115,10 @@ class RowIndex(Record):
 
     @property
     def past(self) -> str | None:
-        """A hash of all that earlier nights decided about these rows, or None if they decided nothing."""
+        """A hash of what the files and settings alone do not fix: the split, the ages and anything from the champion.
+
+        It is None if there is no such thing. It goes into the fingerprint of the prepared data.
+        """
         ages = [block.sha256 for block in self.half_lives]
         others = [each for each in (self.source.left_out, self.source.inherited, ages) if each]
         return digest([self.split, *others]) if others else self.split
@@ -145,7 +148,7 @@ class Lineage:
         return selected(self.keys, marked(self.marks, wanted))
 
     def trained_keys(self) -> DiskArray:
-        """Return the keys that the model or an ancestor trained on."""
+        """Return the keys of the rows that the model trained on, or that a model which it started from did."""
         return concatenated(self.keys_marked(RowMark.TRAIN | RowMark.INHERITED), self.ancestors)
 
     def learnt_keys(self, *, is_refit: bool) -> DiskArray:
@@ -164,6 +167,7 @@ class RowBlocks:
 
     @classmethod
     def of(cls, home: Store) -> "RowBlocks":
+        """Return the blocks in a model's folder of the store."""
         return cls(home / ROWS / "blocks")
 
     def write(self, label: str, table: pa.Table) -> Block:
@@ -236,10 +240,12 @@ class KeyedRows:
         return damage.folder.startswith(str(self.folder))
 
     def keys(self) -> DiskArray:
+        """Read each row's key: a hash that identifies it from one night to the next."""
         index = self.index()
         return DiskArray.of(self.blocks.arrays(index.keys), index.rows, np.uint64)
 
     def marks(self) -> DiskArray:
+        """Read each row's RowMark bits, which say what it is used for."""
         index = self.index()
         return DiskArray.of(self.blocks.arrays(index.marks), index.rows, MARKS_TYPE)
 
@@ -258,10 +264,11 @@ class KeyedRows:
         return DiskArray.of(self.blocks.arrays(index.half_lives), index.rows, np.float32)
 
     def write_half_lives(self, ages: DiskArray) -> tuple[Block, ...]:
+        """Store each row's age in half-lives, and return the blocks for the index."""
         return self.blocks.write_array("ages", ages, _MARKS_PER_BLOCK)
 
     def lineage(self) -> Lineage:
-        """Read the rows' keys and marks, and the keys that only ancestors trained on."""
+        """Read the rows' keys and marks, and the keys that only the models which this one started from trained on."""
         index = self.index()
         return Lineage(
             self.keys(),
@@ -270,9 +277,10 @@ class KeyedRows:
         )
 
     def describe_sides(self, lineage: Lineage, *, is_plain: bool) -> dict[str, Any]:
-        """Store the marks and the ancestors' keys, and return the fields of an index that follow from them.
+        """Store the rows' marks and the ancestors' keys, and return the fields of a RowIndex that describe the split.
 
-        The split into train and dev `is_plain` if the files and settings alone decide it.
+        It first marks as FAIR the dev rows that copy no other row and that the earlier model has not seen. The split
+        into train and dev `is_plain` if the files and settings alone decide it.
         """
         marks = lineage.marks
         is_dev = marked(marks, RowMark.DEV)
@@ -315,7 +323,7 @@ _INDEX = TypeAdapter(RowIndex)
 
 
 def night_of(name: str) -> str:
-    """Return the name of the rows that these are a variant of."""
+    """Strip the suffix of a warm start or a refit from the name of stored rows, which leaves the night's own name."""
     return name.partition(".")[0]
 
 

@@ -88,8 +88,16 @@ class EarlierRows:
 
     @classmethod
     def of(cls, rows: KeyedRows, values: RowValues) -> "EarlierRows":
+        """Read what is stored of an earlier model's rows, and put it together with their `values`."""
         index = rows.index()
-        return cls(rows.lineage(), values, None, index.key_columns, index.renumbered, index.time, rows.nights())
+        return cls(
+            lineage=rows.lineage(),
+            values=values,
+            key_columns=index.key_columns,
+            renumbered=index.renumbered,
+            time=index.time,
+            nights=rows.nights(),
+        )
 
 
 @dataclass(frozen=True)
@@ -110,7 +118,10 @@ class Keying:
     learnt: DiskArray | None = None
 
     def store(self, found: FoundRows, rows: KeyedRows) -> None:
-        """Pair the rows with the earlier ones, give them keys and marks, and store all that at `rows`."""
+        """Give tonight's rows their keys and their uses (train, dev or reference), and store that at `rows`.
+
+        The rows are first paired with the earlier model's, so that each keeps its key.
+        """
         row_id = self._choose_id(found)
         matching = self._match(self.earlier, found, row_id) if self.earlier else None
         renumbered = self.earlier.renumbered if self.earlier else ()
@@ -168,7 +179,7 @@ class Keying:
         return count_marked(marks, RowMark.TRAIN | RowMark.DEV) == len(marks)
 
     def _nights(self, matching: Matching | None) -> DiskArray | None:
-        """Give each row the night on which it came, or return None if all came on the first."""
+        """Number each row by the retraining run that first had it, or return None if there was no earlier run."""
         if not (matching and self.earlier):
             return None
         before = self.earlier.nights or DiskArray(matching.old.rows, np.uint32)
@@ -191,13 +202,15 @@ class Keying:
         return apply_ages(self.task, self.key, timeline, found.draws.head(count), are_files=found.are_files)
 
     def _choose_id(self, found: FoundRows) -> RowId | None:
-        """Take the id that was given, or the one that the earlier night chose, or the first that no two rows share."""
+        """Choose the columns that identify a row, or return None if only its values can.
+
+        Take the id that was given, or the one that the earlier night chose, or the first that no two rows share.
+        """
         renumbered = self.earlier.renumbered if self.earlier else ()
         offered = [each for each in found.ids if _column_names(each)[0] not in renumbered]
         for row_id in found.ids:
-            if row_id.trust is not IdTrust.CHECKED or (
-                self.earlier and _column_names(row_id) == self.earlier.key_columns
-            ):
+            was_chosen_before = self.earlier and _column_names(row_id) == self.earlier.key_columns
+            if row_id.trust is not IdTrust.CHECKED or was_chosen_before:
                 return row_id
         for row_id in offered:
             ids = found.values.only(row_id.columns).hashes()
@@ -219,7 +232,10 @@ class Keying:
         return hand_out_keys(copies, ids, earlier)
 
     def _mark_uses(self, found: FoundRows, keyed: RowKeys, is_forgotten: DiskArray) -> DiskArray:
-        """Add the marks that say what each row is used for."""
+        """Split the rows into train, dev and reference rows, and return their marks with those uses added.
+
+        `is_forgotten` flags the rows that are too old to be used. See RowMark for what each mark means.
+        """
         count = found.training_file_rows
         was_dev, was_reference, was_trained = self._earlier_uses(keyed.keys)
         past = mapped_rows(partial(self._previous_split, found), was_dev, was_trained)
@@ -234,6 +250,7 @@ class Keying:
         is_reserved = concatenated(mapped_rows(np.logical_or, is_reference, was_reference).head(count), in_dev_files)
         every_other_dev_row = DiskArray.holding(np.arange(len(in_dev_files)) % 2 == 1)
         is_seen = mapped_rows(lambda each: each == PreviousSplit.TRAINED, past)
+        # A row of the training files also counts as seen if another of its group was trained on.
         for span in units.past.spans():
             is_seen[span] = units.past[span] == PreviousSplit.TRAINED
         is_trained = mapped_rows(lambda used, dev, reserved: used & ~dev & ~reserved, is_used, is_dev, is_reserved)
@@ -253,7 +270,11 @@ class Keying:
         return with_marks(marks, {RowMark.UPDATE_DEV: dev_rows_of_an_update(marks, units if found.time else None)})
 
     def _earlier_uses(self, keys: DiskArray) -> tuple[DiskArray, DiskArray, DiskArray]:
-        """Flag the earlier model's dev rows, its reference rows that must be left alone, and its training rows."""
+        """Flag the keys by their use in the earlier model, and return (was dev, was reference, was trained on).
+
+        A reference row is flagged only if tonight's model must not train on it. Unless rows keep their split, nothing
+        is flagged.
+        """
         nowhere = DiskArray(len(keys), bool)
         if not (self.earlier and self.keeps_sides):
             return nowhere, nowhere, nowhere
@@ -278,7 +299,10 @@ class Keying:
         return np.select([was_trained, was_dev], [PreviousSplit.TRAINED, held], PreviousSplit.NEW).astype(np.int8)
 
     def _units(self, found: FoundRows, past: DiskArray) -> HoldoutUnits:
-        """Form the units that are held out whole. A group's time is that of its first row."""
+        """Form the units that are held out whole: groups if there are any, and else rows.
+
+        `past` has each row's PreviousSplit. A group takes the highest among its rows, and the time of its first row.
+        """
         times = None if found.times is None else found.times.head(len(past))
         if found.groups is None:
             return HoldoutUnits(found.draws.head(len(past)), past, times, are_groups=False)
@@ -305,7 +329,10 @@ class Keying:
     def _reference_rows(
         self, found: FoundRows, keys: DiskArray, units: HoldoutUnits, is_dev: DiskArray, is_kept: DiskArray
     ) -> DiskArray:
-        """Flag the reference rows. They are dev rows if those are a random sample, which costs no training row."""
+        """Flag the reference rows: a sample that is never trained on, and is kept for scoring later models.
+
+        They are taken from the dev rows if those are a random sample, which costs no training row.
+        """
         count = found.training_file_rows
         hashes = keys if found.groups is None else found.groups
         if found.sizes is not None:
@@ -367,7 +394,7 @@ def _column_names(row_id: RowId) -> tuple[str, ...]:
 
 
 def _whole_rows(found: FoundRows, ids: DiskArray) -> DiskArray:
-    """Hash each row's id and values. A row without an id keeps its hash in `copies`."""
+    """Hash each row's id and values together. A row with no id keeps the hash that it has in `found.copies`."""
     return mapped_rows(
         lambda own, values, copies: np.where(own == 0, copies, own + values), ids, found.values.hashes(), found.copies
     )

@@ -31,9 +31,10 @@ class RowKeys:
 
 
 def hand_out_keys(copies: DiskArray, ids: DiskArray | None, earlier: tuple[Matching, DiskArray] | None) -> RowKeys:
-    """Give each row the key of its partner among the `earlier` keys, or that of the row it repeats, or a new one.
+    """Give each row a key: that of the earlier row it is paired with, that of the row it repeats, or a new one.
 
     Rows with the same hash in `copies` repeat each other. A new key comes from the row's id, or else from that hash.
+    `earlier` is the pairing with an earlier model's rows, and their keys.
     """
     is_copy = mapped_rows(lambda numbers: numbers > 0, copy_numbers(copies))
     keys = concatenated(copies) if ids is None else fill_missing(ids, copies)

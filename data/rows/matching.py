@@ -152,7 +152,10 @@ class Matching:
             self._unpair_rows_of_other_times()
 
     def missed_by_named_key(self) -> int:
-        """Count the rows that only their values pair, if those are most of the pairs. Otherwise return 0."""
+        """Count the rows that the task's key fails to pair with an old row, though their values would.
+
+        Return 0 unless they outnumber the pairs, which suggests that the key is now written in another way.
+        """
         if not self._is_by_named_key or 2 * self.pairs.count >= min(self.old.rows, self.new.rows):
             return 0
         missed = self._by_values(self.pairs, only_distinct=True).count - self.pairs.count
@@ -183,17 +186,24 @@ class Matching:
             return pairs
         if row_id.trust is IdTrust.CHECKED and self._is_numbered_afresh(unchanged, pairs):
             return None
-        unchanged.add(old_contents, new_contents, only_distinct=True)
+        # Equal values now go before an equal id, so start again from the unchanged rows.
+        pairs = unchanged
+        pairs.add(old_contents, new_contents, only_distinct=True)
         if row_id.trust is IdTrust.UNLESS_MOVED:
             old, new = self._only_inputs()
             # A copy that kept its name does not make the one that moved doubtful.
-            unpaired = mapped_rows(np.multiply, old.hashes(), negated(unchanged.is_taken))
-            unchanged.add(unpaired, new.hashes(), only_distinct=True)
-        unchanged.add(old_ids, new_ids)
-        return unchanged
+            unpaired = mapped_rows(
+                lambda hashes, taken: np.where(taken, np.uint64(0), hashes), old.hashes(), pairs.is_taken
+            )
+            pairs.add(unpaired, new.hashes(), only_distinct=True)
+        pairs.add(old_ids, new_ids)
+        return pairs
 
     def _unpair_rows_of_other_times(self) -> None:
-        """Undo the pairs whose times differ. If none kept its time, that is the export's date, and they all stay."""
+        """Undo the pairs whose two rows have different times.
+
+        If all pairs differ, the column holds the date of the export, and they all stay.
+        """
         before = self.pairs.carried(self.old.times())
         now = self.new.times()
         is_known = mapped_rows(
@@ -207,7 +217,11 @@ class Matching:
             self.pairs.remove(differs)
 
     def _is_numbered_afresh(self, unchanged: Pairs, by_id: Pairs) -> bool:
-        """Say whether the rows that the id pairs are unlike each other, or their values give them other partners."""
+        """Say whether an id was numbered anew in tonight's export, and so does not identify rows.
+
+        It was if the rows that it pairs are unlike each other, or if their values give them other partners. `unchanged`
+        has the pairs that agree in id and values, and `by_id` adds those that agree in the id alone.
+        """
         by_values = self._by_values(unchanged, only_distinct=True)
         contradicted = count_rows(
             lambda own, others: (others != UNPAIRED) & (own != others), by_id.partners, by_values.partners
@@ -218,9 +232,10 @@ class Matching:
         return changed >= _FEWEST_ROWS_TO_DOUBT and not self._are_alike(unchanged, by_id, self._inputs)
 
     def _are_alike(self, before: Pairs, after: Pairs, columns: Sequence[str]) -> bool:
-        """Say whether, in the added pairs, a value is mostly nearer to its partner's than to another row's.
+        """Say whether the pairs that `after` adds to `before` look like the same rows.
 
-        A date counts once. Its hour and its weekday come round again, so they agree in rows that are months apart.
+        They do if a value is mostly nearer to its partner's than to another row's. A date counts once: its hour and its
+        weekday come round again, so they agree in rows that are months apart.
         """
         if not columns or after.count == before.count:
             return True
@@ -241,7 +256,10 @@ class Matching:
         return in_order if np.mean(_NEARER * own < others) >= _LEAST_NEAR_SHARE else pairs
 
     def _gaps(self, before: Pairs, after: Pairs, columns: Sequence[str]) -> tuple[Matrix, Matrix]:
-        """Sample the added pairs, and return each value's distance from its partner's, and from another row's."""
+        """Sample the pairs that `after` adds to `before`, and measure how far apart their values are.
+
+        Return two matrices: each value's distance from its partner's, and from that of an unrelated old row.
+        """
         sample = RowSample(_COMPARED_PAIRS)
         for span in after.partners.spans():
             partners = after.partners[span]
@@ -254,7 +272,11 @@ class Matching:
         return np.abs(tonight - earlier), np.abs(tonight - np.roll(earlier, len(earlier) // 2, axis=0))
 
     def _by_values(self, known: Pairs, *, only_distinct: bool) -> Pairs:
-        """Add pairs of equal rows, then of rows with equal inputs, and then of rows in which some inputs changed."""
+        """Extend the `known` pairs by comparing values, and return the result.
+
+        Pair equal rows first, then rows with equal inputs, and then rows in which some inputs changed. With
+        `only_distinct`, values that several old rows share pair nothing.
+        """
         pairs = known.copy()
         if not self._inputs:
             return pairs
@@ -298,6 +320,7 @@ class Matching:
         return pairs
 
     def _only_inputs(self) -> tuple[RowValues, RowValues]:
+        """Return the old rows and tonight's, to be compared without their targets and weights."""
         return self.old.only(self._inputs), self.new.only(self._inputs)
 
 
@@ -318,7 +341,7 @@ def _hashes_of_order(is_open: DiskArray) -> DiskArray:
 
 
 def _hashes_by_grid(matcher: Matcher, scaled: ScaledRows, values: RowValues) -> list[DiskArray]:
-    """Hash the rows on each of the matcher's grids."""
+    """Hash all rows with the matcher, and return an array for each of the shifted grids to which it rounds values."""
     arrays: list[DiskArray] = []
     start = 0
     for matrix in scaled.matrices(values):

@@ -159,7 +159,7 @@ def find_matcher(
 
 
 def _share_confused(matcher: Matcher, exact: Matcher, probes: Matrix, old: Iterable[Matrix]) -> float:
-    """Measure the share of the probes that the matcher takes for another old row."""
+    """Measure the share of the `probes`, a sample of old rows, that the matcher takes for a different old row."""
     keys = matcher.keys(probes)
     own = exact.keys(probes)[0]
     is_confused = np.zeros(len(probes), dtype=bool)
@@ -171,7 +171,10 @@ def _share_confused(matcher: Matcher, exact: Matcher, probes: Matrix, old: Itera
 
 
 def _nearest(probes: Matrix, blocks: Iterable[Matrix]) -> Matrix:
-    """Find, for each probe, the row that agrees with it most. A rare agreement counts for more."""
+    """Find, for each row of `probes`, the row in `blocks` that agrees with it most.
+
+    A rare agreement counts for more.
+    """
     chances = [np.mean(np.abs(column[:, None] - column) <= _TOLERANCE) for column in probes.T]
     weights = (_LEAST_AGREEMENT_WEIGHT - np.log(chances)).astype(np.float32)
     nearest = np.full_like(probes, np.inf)
@@ -191,10 +194,10 @@ def _nearest(probes: Matrix, blocks: Iterable[Matrix]) -> Matrix:
 def _columns_to_leave_out(
     probes: Matrix, blocks: Iterable[Matrix], ranking: NDArray[np.intp], *, has_self: bool
 ) -> tuple[NDArray[np.int32], int]:
-    """Count, for each probe, how many of the ranked columns must go before some row equals it.
+    """Count, for each row of `probes`, how many columns must be ignored before some row of `blocks` equals it.
 
-    Also return the number of rows. With `has_self`, the probes are among the rows, and are not compared with
-    themselves.
+    Columns are ignored in the order of `ranking`. Also return the number of rows in `blocks`. With `has_self`, the
+    probes are among those rows, and are not compared with themselves.
     """
     fewest = np.full(len(probes), len(ranking), dtype=np.int32)
     total = 0

@@ -79,9 +79,9 @@ def are_still_there(earlier: KeyedRows, tonight: KeyedRows) -> bool:
 
 
 def _usual_repeats(earlier: KeyedRows, changes: RowChanges) -> float:
-    """Estimate how many of tonight's further rows repeat by nature, as in a log of clicks.
+    """Estimate how many of tonight's added rows would repeat an old one by nature, as in a log of clicks.
 
-    A further row is new about as often as an old one is the only one of its kind.
+    The chance that an added row is new is about the share of old rows that occur only once.
     """
     numbers = copy_numbers(earlier.keys())
     alone = count_rows(lambda each: each == 0, numbers) - count_rows(lambda each: each == 1, numbers)

@@ -63,14 +63,17 @@ class ReferenceRows:
         return {block.name for block in (index.table, *index.files.values())} if index else set()
 
     def is_checked_against(self, source: KeyedRows) -> bool:
-        """Say whether `erase_what_is_gone` has nothing left to do for this night."""
+        """Say whether the rows that `source` lacks have already been erased from these reference rows."""
         with suppress(DamageError):
             index = self._index()
             return index is None or index.checked == source.name
         return False
 
     def erase_what_is_gone(self, source: KeyedRows) -> None:
-        """Drop the rows that `source`, a later night, no longer has. Their old blocks are left to be swept."""
+        """Drop the reference rows that `source`, a later night's data, no longer has.
+
+        Their old blocks are left for sweeping.py to delete.
+        """
         index = self._index()
         if index is None:
             return
@@ -93,6 +96,7 @@ class ReferenceRows:
         self._folder.delete([self._file])
 
     def _index(self) -> _ReferenceIndex | None:
+        """Read the index, or return None if the version has no reference rows."""
         try:
             return read_record(self._folder, self._file, TypeAdapter(_ReferenceIndex))
         except FileNotFoundError:

@@ -3,7 +3,7 @@
 import io
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -57,25 +57,37 @@ class TableSpill(Spill):
         return (unpack_table(self.get(number)) for number in range(len(self._ends) - 1))
 
 
+class _SpilledRows(NamedTuple):
+    """The numbers under which a block's table and positions are in the file, and the rest of its `Rows`."""
+
+    table: int
+    positions: int
+    origin: str
+    unit: str
+    notation: Notation
+
+
 class RowsSpill(Spill):
     """Blocks of rows with their places in the files, but without their notes."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._blocks: list[tuple[int, int, str, str, Notation]] = []
+        self._blocks: list[_SpilledRows] = []
 
     def add(self, rows: Rows) -> int:
         """Append a block, and return its number."""
         table = self.put(pack_table(rows.table))
         positions = self.put(rows.positions.astype(np.int64).tobytes())
-        self._blocks.append((table, positions, rows.origin, rows.unit, rows.notation))
+        self._blocks.append(_SpilledRows(table, positions, rows.origin, rows.unit, rows.notation))
         return len(self._blocks) - 1
 
     def blocks(self, numbers: Iterable[int]) -> Iterator[Rows]:
         """Read the blocks of these numbers."""
-        for table, positions, origin, unit, notation in map(self._blocks.__getitem__, numbers):
-            places = np.frombuffer(self.get(positions), np.int64)
-            yield Rows(unpack_table(self.get(table)), origin, unit, places, notation=notation)
+        for number in numbers:
+            block = self._blocks[number]
+            positions = np.frombuffer(self.get(block.positions), np.int64)
+            table = unpack_table(self.get(block.table))
+            yield Rows(table, block.origin, block.unit, positions, notation=block.notation)
 
 
 def pack_table(table: pa.Table, options: pa.ipc.IpcWriteOptions | None = None) -> pa.Buffer:
@@ -87,6 +99,7 @@ def pack_table(table: pa.Table, options: pa.ipc.IpcWriteOptions | None = None) -
 
 
 def unpack_table(content: bytes) -> pa.Table:
+    """Read a table that `pack_table` serialized."""
     return pa.ipc.open_stream(content).read_all()
 
 

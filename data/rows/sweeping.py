@@ -50,7 +50,7 @@ def _delete_unused(home: Store, segments: set[str], blocks: set[str], leaving: C
 
 
 def _used_by(all_rows: Iterable[KeyedRows]) -> tuple[set[str], set[str]]:
-    """Return the names of the parsed copies that these rows use, and of their blocks."""
+    """Return the names of the files that these rows need: their parsed copies of input files, and their blocks."""
     segments: set[str] = set()
     blocks: set[str] = set()
     for rows in all_rows:

@@ -23,10 +23,10 @@ _NEWER_SHARE = 0.5
 
 
 def dev_rows_of_an_update(marks: DiskArray, by_time: HoldoutUnits | None) -> DiskArray:
-    """Pick the dev rows that the champion has not learnt. `by_time` has the units if the newest are held out.
+    """Flag the dev rows of an incremental update: those dev rows that the champion has not learnt.
 
-    Then nearly all of tonight's new rows are dev rows. Only their newer half is taken, so that it shows what an update
-    has learnt from the older half.
+    `by_time` is given if the newest rows are held out. Then nearly all of tonight's new rows are dev rows. Only their
+    newer half is taken, so that it shows what an update has learnt from the older half.
     """
     is_free = mapped_rows(lambda own: has(own, RowMark.DEV) & ~has(own, RowMark.SEEN | RowMark.LEARNT), marks)
     if by_time is None:
@@ -40,7 +40,11 @@ def dev_rows_of_an_update(marks: DiskArray, by_time: HoldoutUnits | None) -> Dis
 
 
 def store_for_update(rows: KeyedRows, champion: KeyedRows, inherited: DiskArray, seed: int, variant: KeyedRows) -> None:
-    """Store the rows of a challenger that goes on from the champion, which has learnt the `inherited` keys."""
+    """Store at `variant` the split for an incremental update, which goes on from the champion's weights.
+
+    It trains on the rows that the champion has not learnt, and on a sample of those that it has. `inherited` has the
+    keys of all rows that the champion has learnt.
+    """
     index = rows.index()
     lineage = rows.lineage()
     unused = RowMark.RESERVED | RowMark.FORGOTTEN
@@ -53,7 +57,7 @@ def store_for_update(rows: KeyedRows, champion: KeyedRows, inherited: DiskArray,
 
     half_lives = rows.half_lives()
     salt = np.uint64(derive_seed(seed, "update", updates.count, index.rows))
-    is_drawn, half_lives = _sample(lineage.keys, is_old, half_lives, _sample_size(new, is_old), salt)
+    is_drawn, half_lives = _draw_old_rows(lineage.keys, is_old, half_lives, _sample_size(new, is_old), salt)
     is_dev = marked(lineage.marks, RowMark.UPDATE_DEV)
     flags = {
         RowMark.TRAIN: mapped_rows(np.logical_or, is_new, is_drawn),
@@ -70,6 +74,7 @@ def store_for_update(rows: KeyedRows, champion: KeyedRows, inherited: DiskArray,
 
 
 def _is_unlearnt_reference_row(marks: NDArray[Any]) -> NDArray[np.bool_]:
+    """Flag the reference rows that the champion has not trained on, so that they can still score an update."""
     return has(marks, RowMark.REFERENCE) & ~has(marks, RowMark.SEEN | RowMark.LEARNT)
 
 
@@ -79,13 +84,17 @@ def _sample_size(new: int, is_old: DiskArray) -> float:
     return max(min(wanted, _MOST_OLD_SHARE * count_true(is_old)), new, 1)
 
 
-def _sample(
+def _draw_old_rows(
     keys: DiskArray, is_old: DiskArray, half_lives: DiskArray | None, size: float, salt: np.uint64
 ) -> tuple[DiskArray, DiskArray | None]:
-    """Draw about `size` old rows, each with a chance that follows its weight. Also return the ages that then count."""
-    weights = mapped_rows(lambda old: old.astype(np.float64), is_old)
-    if half_lives is not None:
-        weights = mapped_rows(np.multiply, weights, weights_of(half_lives))
+    """Draw about `size` of the rows that `is_old` flags, each with a chance that follows its weight by age.
+
+    Return the flags of the drawn rows, and the ages in half-lives by which to weigh all rows from then on.
+    """
+    if half_lives is None:
+        weights = mapped_rows(lambda old: np.where(old, 1.0, 0.0), is_old)
+    else:
+        weights = mapped_rows(lambda old, weight: np.where(old, weight, 0.0), is_old, weights_of(half_lives))
     total = sum(block.sum() for block in weights.blocks())
     factor = size / total if total else 1.0
     is_drawn = mapped_rows(lambda own, weight: uniform(rehashed(own ^ salt)) < factor * weight, keys, weights)

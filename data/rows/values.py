@@ -48,6 +48,7 @@ class RowValues:
 
     @classmethod
     def of(cls, table: pa.Table, columns: Sequence[str]) -> Self:
+        """Wrap a table that is in memory, to be compared by these columns."""
         return cls(len(table), lambda: [table], columns)
 
     @property
@@ -58,7 +59,7 @@ class RowValues:
 
     @property
     def others(self) -> list[str]:
-        """The compared columns that do not."""
+        """The compared columns that lie outside the vector of numbers."""
         vector = set(self.vector)
         return [name for name in self.columns if name not in vector]
 
@@ -67,7 +68,7 @@ class RowValues:
         return replace(self, columns=columns)
 
     def with_missing(self, columns: Sequence[str], like: "RowValues") -> Self:
-        """Add these columns of other rows, with no value in any row."""
+        """Return these rows with further `columns`, all empty, of the types that they have in `like`."""
         numbers = [name for name in like.vector if name in columns]
         others = [name for name in columns if name not in numbers]
 

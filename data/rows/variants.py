@@ -29,7 +29,10 @@ def without_seen_rows(marks: DiskArray, is_seen: DiskArray) -> DiskArray:
 
 
 def store_for_warm_start(rows: KeyedRows, champion: KeyedRows | None, variant: KeyedRows) -> None:
-    """Store the rows of a challenger that starts from the champion, and so inherits all that it trained on."""
+    """Store at `variant` the split for a model that starts from the champion's weights.
+
+    The rows that the champion trained on count as trained on, and so are no longer dev or reference rows.
+    """
     lineage = rows.lineage()
     marks = without_seen_rows(lineage.marks, marked(lineage.marks, RowMark.SEEN))
     # Of a champion that has no keyed rows, only the rows that are still here are known.

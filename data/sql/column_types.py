@@ -48,7 +48,7 @@ class ColumnType:
         self._has_text = False
 
     def add(self, values: Sequence[Any]) -> Sequence[Any]:
-        """Take note of some values, and return them in the form that `converted` takes."""
+        """Note the types and ranges of a block of values, and return the values in the form that `converted` takes."""
         kinds = set(map(type, values))
         if not kinds <= _AS_THEY_ARE:
             values = list(map(_plain, values))
@@ -100,6 +100,7 @@ class ColumnType:
         return MIXED if float in self._kinds else pa.string()
 
     def converted(self, values: Sequence[Any]) -> pa.Array:
+        """Convert a block of values to the Arrow type that holds all of the column's values."""
         kind = self.arrow
         if kind == MIXED:
             # A stored 1.234 must not be read by the notation of the texts beside it.
@@ -117,6 +118,7 @@ class ColumnType:
         return pa.float64()
 
     def _add_decimal(self, number: Decimal) -> None:
+        """Update the most digits seen before and after the point, or note that the number is infinite."""
         exponent = number.as_tuple().exponent
         if isinstance(exponent, int):
             self._scale = max(self._scale, -exponent)
@@ -142,4 +144,5 @@ def _plain(value: Any) -> Any:
 
 
 def _texts(values: Sequence[Any]) -> pa.Array:
+    """Make a column of text from any values, with null for None."""
     return pa.array([None if each is None else str(each) for each in values], pa.string())

@@ -83,7 +83,7 @@ class Database:
 
     def without_password(self) -> str:
         """Return the URL with its driver, and without any secret."""
-        driver = self._parsed().drivername
+        driver = self._parsed_url().drivername
         url = make_url(DatabaseUrl.parse(self.url).without_passwords().written())
         return url.set(drivername=driver).render_as_string()
 
@@ -106,9 +106,10 @@ class Database:
         )
 
     def _engine(self, *, writes: bool) -> Engine:
-        return self._created(self._with_password(self._parsed()))
+        """Create the engine for reading or for writing. Each dialect adds its own options."""
+        return self._create_engine(self._with_password(self._parsed_url()))
 
-    def _created(self, url: URL, **options: Any) -> Engine:
+    def _create_engine(self, url: URL, **options: Any) -> Engine:
         """Create an engine, with one clear error for a missing driver or a bad URL."""
         try:
             return create_engine(url, poolclass=NullPool, **options)
@@ -122,25 +123,30 @@ class Database:
                 f"{self.key}: the driver for {url.drivername!r} needs the package {error.name}. Install it."
             ) from None
         except (ArgumentError, TypeError, ValueError):
-            raise self._invalid() from None
+            raise self._invalid_url() from None
 
     def _with_password(self, url: URL) -> URL:
+        """Give a URL that has no password the one in this dialect's environment variable."""
         return url.set(password=url.password or os.environ.get(self.password_variable or ""))
 
-    def _parsed(self) -> URL:
+    def _parsed_url(self) -> URL:
         """Parse the URL, or raise an error that quotes no part of a password."""
         url = DatabaseUrl.parse(self.url)
         if self._has_sound_options(url) and "?" not in url.place and "/" not in url.user:
             # The cause would quote the URL.
             with suppress(ArgumentError, ValueError):
                 return make_url(url.written())
-        raise self._invalid()
+        raise self._invalid_url()
 
     def _has_sound_options(self, url: DatabaseUrl) -> bool:
-        """Tell whether no option can be the rest of a password, which the driver would quote."""
+        """Say whether the URL's options are safe to hand to the driver, whose errors quote them.
+
+        One with an @ may be the rest of a password that holds a ?.
+        """
         return not any("@" in name + value for name, value in url.without_passwords().options)
 
-    def _invalid(self) -> InputError:
+    def _invalid_url(self) -> InputError:
+        """Build the error for a malformed URL, with any password hidden."""
         return InputError(
             f"{self.key}: {redacted(self.url)} is no valid URL. Write it like {self.example}, with only the driver's "
             f"options after a ?, and put the password in {self.password_variable}."
@@ -161,23 +167,27 @@ class _PostgreSQL(Database):
     _CONFLICTS = ("40001", "40P01", "55P03", "72000")
 
     def is_conflict(self, error: DBAPIError) -> bool:
+        """Say whether the error's SQLSTATE shows that another session was in the way."""
         return getattr(error.orig, "sqlstate", None) in self._CONFLICTS
 
     def _engine(self, *, writes: bool) -> Engine:
-        url = self._parsed()
+        """Create an engine with timeouts, whose transactions read one snapshot or write serializably."""
+        url = self._parsed_url()
         defaults = {"connect_timeout": str(_CONNECT_SECONDS), **_KEEPALIVES, "client_encoding": "utf8"}
         options: dict[str, Any] = {"isolation_level": "REPEATABLE READ", "postgresql_readonly": True}
         if writes:
             # Of two runs that write the same rows at once, one must fail.
             options = {"isolation_level": "SERIALIZABLE"}
-        engine = self._created(url.set(query={**defaults, **url.query}), execution_options=options)
+        engine = self._create_engine(url.set(query={**defaults, **url.query}), execution_options=options)
         event.listen(engine, "connect", _register_loaders)
         return engine
 
-    def _parsed(self) -> URL:
-        return super()._parsed().set(drivername="postgresql+psycopg")
+    def _parsed_url(self) -> URL:
+        """Parse the URL, and choose psycopg as its driver."""
+        return super()._parsed_url().set(drivername="postgresql+psycopg")
 
     def _has_sound_options(self, url: DatabaseUrl) -> bool:
+        """Say whether libpq knows all of the URL's options. An unknown one may be the rest of a password."""
         psycopg = import_extra("psycopg", extra="sql", needed_by=self.key)
         known = {option.keyword.decode() for option in psycopg.pq.Conninfo.get_defaults()}
         return all(name in known for name, _ in url.options)
@@ -201,17 +211,20 @@ class _MySQL(Database):
     _CONFLICTS = (1205, 1213, 1412)
 
     def is_conflict(self, error: DBAPIError) -> bool:
+        """Say whether the driver's error code shows that another session was in the way."""
         return any(code in self._CONFLICTS for code in getattr(error.orig, "args", ())[:1])
 
     def _engine(self, *, writes: bool) -> Engine:
-        url = self._with_password(self._parsed())
+        """Create an engine that by default has a timeout for connecting, and full Unicode."""
+        url = self._with_password(self._parsed_url())
         if url.drivername.endswith("+pymysql"):
             import_extra("pymysql", extra="sql", needed_by=self.key)
         defaults = {"connect_timeout": str(_CONNECT_SECONDS), "charset": "utf8mb4"}
-        return self._created(url.set(query={**defaults, **url.query}))
+        return self._create_engine(url.set(query={**defaults, **url.query}))
 
-    def _parsed(self) -> URL:
-        url = super()._parsed()
+    def _parsed_url(self) -> URL:
+        """Parse the URL, and choose PyMySQL if it names no driver."""
+        url = super()._parsed_url()
         return url if "+" in url.drivername else url.set(drivername="mysql+pymysql")
 
 
@@ -224,6 +237,7 @@ class _FileDatabase(Database):
         return self.url
 
     def _file(self, *, must_exist: bool) -> Path:
+        """Return the path of the database's file, and refuse a missing one if it `must_exist`."""
         file = database_file(self.url)
         if file is None or (must_exist and not file.is_file()):
             scheme = self.url.partition(":")[0]
@@ -240,9 +254,11 @@ class _SQLite(_FileDatabase):
     before_writing = ("BEGIN IMMEDIATE",)
 
     def is_conflict(self, error: DBAPIError) -> bool:
+        """Say whether the error is that another process holds the database's lock."""
         return getattr(error.orig, "sqlite_errorname", "").startswith("SQLITE_BUSY")
 
     def _engine(self, *, writes: bool) -> Engine:
+        """Create an engine that waits for locks. Unless it `writes`, its connections can change no file."""
         file = self._file(must_exist=not writes)
 
         def connect() -> sqlite3.Connection:
@@ -277,11 +293,12 @@ class _DuckDB(_FileDatabase):
         driver.unregister(view.name)
 
     def _engine(self, *, writes: bool) -> Engine:
+        """Create an engine that is read-only unless it `writes`. A query may also use :memory: in place of a file."""
         import_extra("duckdb_engine", extra="duckdb", needed_by=self.key)
         if self.url.endswith(":///:memory:") and not writes:
-            return self._created(make_url(self.url))
+            return self._create_engine(make_url(self.url))
         url = URL.create("duckdb", database=str(self._file(must_exist=not writes)))
-        return self._created(url, connect_args={"read_only": not writes})
+        return self._create_engine(url, connect_args={"read_only": not writes})
 
 
 _DATABASES: dict[str, type[Database]] = {
@@ -301,10 +318,12 @@ def database_at(url: str, key: str) -> Database:
 
 
 def without_password(query: Query, key: str) -> str:
+    """Return a query's URL without any secret. `key` names its setting, for messages."""
     return database_at(query.url, key).without_password()
 
 
 def _register_loaders(connection: Any, _record: object) -> None:
+    """Make a new psycopg connection load `timestamptz` values with InstantLoader, which copes with the year 9999."""
     # It imports psycopg, which a user of SQLite may lack.
     from shardfit.data.sql.instants import InstantLoader
 

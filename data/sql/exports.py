@@ -22,6 +22,7 @@ class Export:
     version: int | None
 
     def save(self, folder: Store, name: str) -> None:
+        """Copy the file into a folder of the store, which is made private if it is new."""
         make_private(folder)
         folder.upload(name, self.file)
 

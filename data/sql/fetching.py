@@ -36,7 +36,7 @@ def fetched(queries: Mapping[str, Query]) -> Iterator[dict[str, Result]]:
         retry=retry_if_exception_type(_TransientError),
         wait=wait_exponential(FIRST_PAUSE_SECONDS),
         stop=stop_after_attempt(TRIES),
-        before_sleep=_warn,
+        before_sleep=_warn_of_retry,
         reraise=True,
     )
     for attempt in retrying:
@@ -47,11 +47,11 @@ def fetched(queries: Mapping[str, Query]) -> Iterator[dict[str, Result]]:
 
 
 def try_out(queries: Mapping[str, Query]) -> None:
-    """Run each query up to its first row."""
+    """Start each query and stop at once, to find a bad address or statement without reading the rows."""
     for key, query in queries.items():
         with ExitStack() as stack:
             connection = _connect(stack, key, query, is_retry=False)
-            with _explained(key, query):
+            with _explaining_errors(key, query):
                 _start(connection, key, query).close()
 
 
@@ -86,7 +86,7 @@ def _fetch_all(queries: Mapping[str, Query], *, is_retry: bool) -> tuple[dict[st
 
 def _fetch(connection: Connection, key: str, query: Query, scratch: ExitStack) -> Result:
     """Read a query to its last row. The result lasts until `scratch` closes."""
-    with _explained(key, query), _start(connection, key, query) as cursor:
+    with _explaining_errors(key, query), _start(connection, key, query) as cursor:
         result = scratch.enter_context(Result(list(cursor.keys())))
         while rows := cursor.fetchmany(result.next_block):
             result.add(rows)
@@ -100,7 +100,7 @@ def _connect(stack: ExitStack, key: str, query: Query, *, is_retry: bool) -> Con
     A failure at first contact is not retried: it more likely means a wrong address than a server that is restarting.
     """
     # For a connection that is lost while it closes.
-    stack.enter_context(_explained(key, query))
+    stack.enter_context(_explaining_errors(key, query))
     database = database_at(query.url, key)
     try:
         return stack.enter_context(database.reading())
@@ -110,6 +110,7 @@ def _connect(stack: ExitStack, key: str, query: Query, *, is_retry: bool) -> Con
 
 
 def _start(connection: Connection, key: str, query: Query) -> CursorResult[Any]:
+    """Start a query and return its cursor. Refuse a statement that returns no columns."""
     cursor = database_at(query.url, key).run(connection, query.sql)
     if not (cursor.returns_rows and cursor.keys()):
         raise InputError(f"{key}: the query returns no columns. {_ONE_SELECT}.")
@@ -117,8 +118,8 @@ def _start(connection: Connection, key: str, query: Query) -> CursorResult[Any]:
 
 
 def _refuse_reloads(connection: Connection, key: str, query: Query) -> None:
-    """Start again if a table that the query read was reloaded meanwhile."""
-    with _explained(key, query):
+    """Raise `_TransientError`, so that all queries start again, if a table was replaced while the query read it."""
+    with _explaining_errors(key, query):
         tables = reloaded_tables(connection)
     if tables:
         raise _TransientError(
@@ -127,7 +128,7 @@ def _refuse_reloads(connection: Connection, key: str, query: Query) -> None:
 
 
 @contextmanager
-def _explained(key: str, query: Query) -> Iterator[None]:
+def _explaining_errors(key: str, query: Query) -> Iterator[None]:
     """Turn a driver's error into a `_TransientError` if a second try may work, and else into an `InputError`."""
     try:
         yield
@@ -148,6 +149,7 @@ def _explained(key: str, query: Query) -> Iterator[None]:
         raise InputError(f"{key}: the query failed on {place}: {reason}. {fix}.") from None
 
 
-def _warn(state: RetryCallState) -> None:
+def _warn_of_retry(state: RetryCallState) -> None:
+    """Log a warning before the first retry, and none before later ones."""
     if state.attempt_number == 1 and state.outcome:
         logging.getLogger(__name__).warning("A query failed, and is tried again. %s", state.outcome.exception())

@@ -31,6 +31,7 @@ class InstantLoader(Loader):
         self._usual = usual(oid, context)
 
     def load(self, data: Buffer) -> datetime:
+        """Parse a timestamp. One on a day at either end of Python's calendar is clamped to what a datetime can hold."""
         if bytes(data[:4]) in _EDGE_YEARS:
             day, clock, *era = bytes(data).decode().split()
             start = _EDGE_DAYS.get(" ".join([day, *era]))

@@ -56,7 +56,7 @@ class Result(Spill):
 
     def write_sorted(self, file: IO[bytes], time: str | None) -> None:
         """Write Parquet, sorted so that the same rows in any order give the same bytes."""
-        keys = self._chronology(time)
+        keys = self._sort_columns(time)
         names = ", ".join([*(f"key{at}" for at in keys), "hash"])
         entries = ((*(_sortable(row[at]) for at in keys), _hash(row), pickle.dumps(row)) for row in self._rows())
         # A database with no name is a private temporary file, and SQLite sorts on disk.
@@ -67,8 +67,8 @@ class Result(Spill):
             in_order = sorter.execute(f"SELECT packed FROM entries ORDER BY {names}")
             self._write(file, (pickle.loads(packed) for (packed,) in in_order))
 
-    def _chronology(self, time: str | None) -> list[int]:
-        """Find the columns that best tell the order in which the rows came.
+    def _sort_columns(self, time: str | None) -> list[int]:
+        """Choose the columns to sort by, as indices: those that best tell the order in which the rows came.
 
         The data checks know a season from a fault by how alike neighbouring rows are. So shuffled rows would stop sound
         nights, and rows that were sorted by any other column would excuse its faults.
@@ -86,10 +86,12 @@ class Result(Spill):
         return list(dict.fromkeys([*given[:1], *serial[:1], *dates[:1], *calendar]))
 
     def _rows(self) -> Iterator[Row]:
+        """Read the rows back from disk, in the order of the query."""
         for block in self._blocks:
             yield from zip(*pickle.loads(self.get(block)), strict=True)
 
     def _write(self, file: IO[bytes], rows: Iterator[Row]) -> None:
+        """Write rows as Parquet, a block at a time, in the types that hold all of each column's values."""
         schema = pa.schema([(column.name, column.arrow) for column in self._columns])
         with pq.ParquetWriter(file, schema) as writer:
             for block in in_lists(rows, self._most_rows, _text_length):
@@ -104,10 +106,12 @@ def _hash(row: Row) -> bytes:
 
 
 def _text_length(row: Row) -> int:
+    """Count the characters of a row's texts, as an estimate of its size."""
     return sum([len(value) for value in row if type(value) is str])
 
 
 def _sortable(value: Any) -> float | str | None:
+    """Convert a value to a type that SQLite can store and sort."""
     if isinstance(value, int | float | Decimal):
         return float(value)
     return None if value is None else str(value)

@@ -54,10 +54,14 @@ class Snapshots:
 
     @contextmanager
     def held(self) -> Iterator[Config]:
-        """Yield the config, with a file in place of each query. A kill or a stop within the block leaves the pin."""
+        """Yield the config, with a Parquet file of its rows in place of each query.
+
+        A record in the store, the pin, keeps those files while the block runs. A kill or a stop leaves the pin, so that
+        the next run goes on with the same rows.
+        """
         resumed = self._resume()
         self.is_resumed = bool(resumed)
-        name, pin = resumed or self._take()
+        name, pin = resumed or self._take_snapshots()
         try:
             yield self._with_files(pin.files)
         except StoppedError:
@@ -70,7 +74,7 @@ class Snapshots:
         self._release(pin)
 
     def _settle_failure(self, name: str, pin: Pin, error: Exception) -> None:
-        """Decide whether the next run gets the same rows as the one that failed."""
+        """Keep or remove the pin of a run that failed, which decides whether the next run gets the same rows."""
         if isinstance(error, LeaseError):
             # Another process is at work, perhaps on these very rows.
             if not self.is_resumed:
@@ -82,7 +86,10 @@ class Snapshots:
             self._pins.write(name, pack_record(pin.model_copy(update={"has_failed": True})))
 
     def _resume(self) -> tuple[str, Pin] | None:
-        """Return this flow's newest pin after its name, if the pin's files are whole."""
+        """Find the snapshots that an unfinished run of this flow left, and return the name of their pin and the pin.
+
+        Return None if there are none, or if they are damaged.
+        """
         pins = sorted(self._own_pins().items(), key=lambda each: each[1].at)
         if not pins:
             return None
@@ -96,8 +103,8 @@ class Snapshots:
         )
         return name, pin
 
-    def _take(self) -> tuple[str, Pin]:
-        """Run the queries, and store and pin their rows. Return the pin after its name."""
+    def _take_snapshots(self) -> tuple[str, Pin]:
+        """Run the queries, store their rows, and write a pin that keeps those files. Return its name and the pin."""
         times = {
             f"tasks.{name}.{split}": task.time_column
             for name, task in self._config.tasks.items()
@@ -128,14 +135,14 @@ class Snapshots:
         return name, pin
 
     def _release(self, pin: Pin) -> None:
-        """Remove a pin, and the files that no pin needs.
+        """Remove a run's pin and this flow's older ones, and delete the snapshots that no pin keeps any longer.
 
-        Its own files stay until the next release, so that a row which a message names can be looked up.
+        The run's own files stay until the next release, so that a row which a message names can be looked up.
         """
         files = self._folder.names()
         names = self._pins.names()
-        over = {name for name, each in self._own_pins().items() if each.at <= pin.at}
-        standing = {name: each for name, each in self._standing_pins().items() if name not in over}
+        superseded = {name for name, each in self._own_pins().items() if each.at <= pin.at}
+        standing = {name: each for name, each in self._standing_pins().items() if name not in superseded}
         self._pins.delete(name for name in names if name.endswith(".json") and name not in standing)
         needed = {file.name for each in (pin, *standing.values()) for file in each.files.values()}
         for name in files:
@@ -143,10 +150,11 @@ class Snapshots:
                 self._folder.delete([name])
 
     def _own_pins(self) -> dict[str, Pin]:
+        """Read the pins of this flow with these settings and queries, by name."""
         return {name: pin for name, pin in self._standing_pins().items() if name.startswith(self._subject)}
 
     def _standing_pins(self) -> dict[str, Pin]:
-        """Read the pins of all flows that are whole and have not expired."""
+        """Read the pins of all flows, by name, without those that are damaged or expired. A pin keeps a run's files."""
         pins = {}
         for name in self._pins.names():
             if not name.endswith(".json"):
@@ -157,6 +165,7 @@ class Snapshots:
         return {name: pin for name, pin in pins.items() if datetime.now(UTC) - pin.at < LONGEST_PIN}
 
     def _with_files(self, files: Mapping[str, Block]) -> Config:
+        """Return the config with each query replaced by the URL of its snapshot in `files`."""
         tasks = {}
         for name, task in self._config.tasks.items():
             urls = {split: ((self._folder / files[f"tasks.{name}.{split}"].name).url,) for split in task.queries()}
@@ -173,7 +182,7 @@ def _described(queries: Mapping[str, Query]) -> dict[str, list[str]]:
 
 
 def _settings(config: Config) -> object:
-    """Give the settings that name another run when they change. Raising a limit goes on with the same one."""
+    """Return the settings that identify a run. Its limits are left out, so that raising one resumes the same run."""
     return config.model_dump(
         mode="json",
         include={"seed", "tasks", "model", "training", "parallel"},

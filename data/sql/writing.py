@@ -127,12 +127,15 @@ class PredictionTable:
 
 
 class _AddColumn(ExecutableDDLElement):
+    """The statement ALTER TABLE ... ADD, which SQLAlchemy lacks."""
+
     def __init__(self, column: sa.Column[Any]) -> None:
         self.column = column
 
 
 @compiles(_AddColumn)
 def _compile_add_column(element: _AddColumn, compiler: DDLCompiler, **options: Any) -> str:
+    """Write the SQL of an `_AddColumn` in the database's dialect. SQLAlchemy calls it."""
     table = compiler.preparer.format_table(element.column.table)
     return f"ALTER TABLE {table} ADD {compiler.process(CreateColumn(element.column), **options)}"
 
@@ -147,6 +150,7 @@ def _as_compared(name: str, connection: sa.Connection) -> str:
 
 
 def _sql_type(kind: pa.DataType) -> TypeEngine[Any]:
+    """Choose the SQL type for an Arrow type, and text if there is no better one."""
     for is_such, make in _TYPES.items():
         if is_such(kind):
             return make(kind)
@@ -166,6 +170,7 @@ def _values(column: pa.Array) -> list[Any]:
 
 
 def _as_text(value: Any) -> str | None:
+    """Write a value for a column of text: lists and dicts as JSON, and None as it is."""
     if value is None or isinstance(value, str):
         return value
     if isinstance(value, list | dict):

@@ -18,7 +18,10 @@ _FEW_WORDS = 3
 
 
 def with_notation(blocks: Iterable[Rows], used: Collection[str]) -> Iterator[Rows]:
-    """Give all blocks the notation that the first shows in its `used` columns, or in all if none is named."""
+    """Give all blocks the notation (decimal marks and order of dates) that the first block shows.
+
+    Only the `used` columns are looked at, or all if none is named.
+    """
     notation = None
     for rows in blocks:
         if notation is None and len(rows):

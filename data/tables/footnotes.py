@@ -41,6 +41,7 @@ def _may_be_a_row(record: RawRow, rows: Sequence[RawRow], columns: range) -> boo
 
 
 def _has_a_figure(record: RawRow) -> bool:
+    """Say whether any of a record's fields looks like a plain number."""
     return any(_FIGURE.fullmatch(field.strip()) for field in record.fields)
 
 

@@ -92,7 +92,10 @@ class Grid:
         return [f"{counted(len(records), self.unit)} stood {where}: {words!r}."]
 
     def _with_footnotes(self, blocks: Iterable[RawBlock]) -> Iterator[tuple[RawBlock, Sequence[RawRow]]]:
-        """Yield each block, and with the last two the table's footnotes, which may start in either."""
+        """Yield each block with the table's footnotes.
+
+        Only the last two blocks get any, since they may start in either.
+        """
         waiting = deque[RawBlock]()
         for block in blocks:
             if len(waiting) == 2:
@@ -140,7 +143,15 @@ class Grid:
         notes = [f"The header stands again in {self.unit} {block.lines[at]}, which is no row." for at in headers]
         notes += self._note_short_rows(sizes, lines, lacks_line_end=block.lacks_line_end and bool(keep[-1]))
         table = pa.table({name: block.take(pa.array(starts + at, mask=sizes <= at)) for at, name in enumerate(names)})
-        return Rows(table, str(self.file), self.unit, lines, empty, (*block.notes, *notes), notation)
+        return Rows(
+            table,
+            origin=str(self.file),
+            unit=self.unit,
+            positions=lines,
+            empty_rows=empty,
+            notes=(*block.notes, *notes),
+            notation=notation,
+        )
 
     def _refuse_long_rows(
         self, sizes: NDArray[np.int32], overflows: NDArray[np.bool_], lines: NDArray[np.int64]

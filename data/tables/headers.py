@@ -66,6 +66,7 @@ def folded(name: str) -> str:
 
 
 def _tidy(name: str) -> str:
+    """Trim a name, and join its letters with their accents."""
     return unicodedata.normalize("NFC", name).strip()
 
 
@@ -102,4 +103,5 @@ def _spelled_as(wanted: Collection[str], written: list[str]) -> list[str]:
 
 
 def _as_text(rows: Rows, name: str) -> NDArray[np.object_]:
+    """Return a column's values as trimmed text, with "" for a missing one, so that two columns can be compared."""
     return np.asarray(pc.utf8_trim_whitespace(as_written(rows.table[name]).cast(pa.string()).fill_null("")))

@@ -46,7 +46,7 @@ class RawBlock:
 
     @cached_property
     def filled_before(self) -> NDArray[np.int32]:
-        """How many of the fields hold anything, before each field and in all."""
+        """A running count of the fields that hold anything: one entry before each field, and a last one for all."""
         cells = self.fields.values
         is_filled = (np.asarray(pc.binary_length(cells)) > 0) & ~np.asarray(pc.utf8_is_space(cells))
         return np.concatenate([np.zeros(1, np.int32), is_filled.cumsum(dtype=np.int32)])

@@ -98,6 +98,7 @@ class TableFile:
         return rows
 
     def _header_of(self, cells: list[str]) -> Header:
+        """Make the header from these cells, with its names spelt as the wanted columns are."""
         return Header.of(cells, str(self), self.wanted, self.read)
 
     @contextmanager
@@ -123,12 +124,14 @@ class TableFile:
             yield io.TextIOWrapper(content, encoding=encoding, newline="")
 
     def _not_text(self) -> InputError:
+        """Build the error for a file that cannot be decoded in read.encoding."""
         return InputError(
             f"{self} is not {self.read.encoding} text. Set read.encoding to its encoding, such as cp1252, "
             "or save it as CSV, TSV, JSON Lines, Parquet or .xlsx."
         )
 
     def _unreadable(self, error: Exception) -> InputError:
+        """Build the error for a file that its format's library cannot read."""
         return InputError(
             f"Cannot read {self} as {self.format}: {str(error).rstrip('.')}. Check that it is complete, and "
             "that its extension matches its content."

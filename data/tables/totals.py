@@ -67,7 +67,7 @@ def without_sums(
         if len(rows):
             near = [*near[-1:], rows.between(max(len(rows) - _NEAR_ROWS, 0), len(rows))]
         may_end_in_sums = is_last and sums == "any"
-        if found is None and (_names(rows, known) or (may_end_in_sums and _stands_out(near, used, read))):
+        if found is None and (_named_rows(rows, known) or (may_end_in_sums and _last_row_stands_out(near, used, read))):
             compared = _columns_to_compare(rows, used, known) if sums == "named" else used
             is_only_block = is_last and len(near) == 1
             scan = _scan([rows] if is_only_block else blocks(), compared, read, known)
@@ -115,7 +115,7 @@ class _Scan:
         return np.array([bool(re.fullmatch(_WORD, name)) for name in self.names], bool)
 
     def with_data(self, is_data: Flags) -> Self:
-        """Count these named rows as data."""
+        """Return the scan with the flagged rows, which have a name such as Total, counted as plain data instead."""
         data = np.where(is_data[:, None], self.values, 0)
         tallies = _tallies(data)
         return replace(
@@ -130,7 +130,7 @@ class _Scan:
 
 
 def _scan(blocks: Iterable[Rows], used: Collection[str], read: ReadConfig, known: Container[str]) -> _Scan:
-    """Sum a file's rows, and set the named ones apart."""
+    """Add up a file's columns, and set apart the rows with a name such as Total, to be compared with those sums."""
     positions = list[int]()
     names = list[str]()
     values = list[Matrix]()
@@ -139,7 +139,7 @@ def _scan(blocks: Iterable[Rows], used: Collection[str], read: ReadConfig, known
     largest = np.zeros(1)
     count = 0
     for rows, is_last in _marking_the_last(filter(len, blocks)):
-        named = _names(rows, known)
+        named = _named_rows(rows, known)
         places = sorted(named)
         matrix = _numbers(rows, used, read)
         positions += rows.positions[places].tolist()
@@ -166,14 +166,17 @@ def _scan(blocks: Iterable[Rows], used: Collection[str], read: ReadConfig, known
 
 
 def _find_sums(scan: _Scan, sums: Sums, block: Rows) -> _FoundSums:
-    """Decide which rows hold sums. `block` names the file and its unit for messages."""
-    is_sum = _add_up(scan)
+    """Decide which of a file's rows hold the sums of others, and write notes on them for the user.
+
+    `block` only gives the file's name and unit, for messages.
+    """
+    is_sum = _are_sums(scan)
     is_category = _seldom_add_up(scan.names, is_sum)
     is_sum &= ~is_category
     # Rows that turn out to be data, such as Total Loss, count in the sums of the others.
     is_data = is_category | ~(is_sum | scan.is_bare)
     rest = scan.with_data(is_data)
-    is_sum[~is_data] |= _add_up(rest)
+    is_sum[~is_data] |= _are_sums(rest)
     positions = scan.positions[is_sum].tolist()
     if sums == "any" and _ends_in_sums(rest):
         positions.append(scan.last_position)
@@ -194,8 +197,12 @@ def _find_sums(scan: _Scan, sums: Sums, block: Rows) -> _FoundSums:
     return _FoundSums(tuple(positions), notes)
 
 
-def _add_up(scan: _Scan) -> Flags:
-    """Flag the named rows that sum all rows above them, the whole file, or the part just above or below them."""
+def _are_sums(scan: _Scan) -> Flags:
+    """Flag which of the rows with a name such as Total do hold sums.
+
+    A row may sum all rows above it, the whole file, or the part just above or below it. Unless half of these rows add
+    up, it takes a sum of many rows to rule out chance.
+    """
     edges = np.concatenate([[np.zeros_like(scan.total)], scan.above, [scan.total]])
     parts = np.diff(edges, axis=0)
     spans = [scan.above, scan.total, parts[:-1], parts[1:]]
@@ -214,7 +221,10 @@ def _add_up(scan: _Scan) -> Flags:
 
 
 def _ends_in_sums(scan: _Scan) -> bool:
-    """Say whether a last row with no name sums the data: in two columns, or over many rows in half of its numbers."""
+    """Say whether the last row holds the sums of the data, though it has no name such as Total.
+
+    It must match in two columns, or over many rows in half of its numbers.
+    """
     values = scan.last_values
     summed = _rows_summed(values, scan.total - _tallies(values))
     above_all = summed[np.abs(values) > scan.largest]
@@ -224,7 +234,7 @@ def _ends_in_sums(scan: _Scan) -> bool:
 
 
 def _seldom_add_up(names: NDArray[np.str_], is_sum: Flags) -> Flags:
-    """Flag the rows of each name that several rows have, and of which only a few add up, as some do by chance."""
+    """Flag the rows whose name, such as Total Loss, is a category: several rows have it, and few of them are sums."""
     groups = np.unique(names, return_inverse=True)[1]
     counts = np.bincount(groups)[groups]
     hits = np.bincount(groups, is_sum)[groups]
@@ -232,7 +242,7 @@ def _seldom_add_up(names: NDArray[np.str_], is_sum: Flags) -> Flags:
 
 
 def _refuse_huge_rows(scan: _Scan, named_rows: list[int], block: Rows) -> None:
-    """Refuse a named row that is no sum, but has a number far above those of a well filled column."""
+    """Refuse a row named like Total that is no sum, but has a number far above those of a well filled column."""
     _, filled = scan.total
     for row in named_rows:
         if ((np.abs(scan.values[row]) > _TIMES_FAR_ABOVE * scan.largest) & (filled >= _MANY_ROWS)).any():
@@ -249,7 +259,7 @@ def _tallies(values: Matrix) -> Matrix:
 
 
 def _rows_summed(values: Matrix, tallies: Matrix) -> Matrix:
-    """Return, for each value that equals its tally's sum, how many rows that has. Other values give 0."""
+    """Compare each value with a sum in `tallies`: return how many rows that sum has if they are equal, and else 0."""
     sums = tallies[..., 0, :]
     counts = tallies[..., 1, :]
     is_equal = np.isclose(sums, values, rtol=_TOLERANCE, atol=0) & (values != 0)
@@ -257,7 +267,7 @@ def _rows_summed(values: Matrix, tallies: Matrix) -> Matrix:
 
 
 def _mostly_sums(values: Matrix, summed: Matrix) -> Flags:
-    """Flag the rows in which at least half of the numbers are sums of several rows."""
+    """Flag the rows in which at least half of the numbers are sums of several rows. `summed` is from `_rows_summed`."""
     numbers = np.maximum(np.count_nonzero(values, axis=-1), 1)
     return np.asarray(2 * (summed > 1).sum(axis=-1) >= numbers)
 
@@ -273,7 +283,7 @@ def _marking_the_last(blocks: Iterable[Rows]) -> Iterator[tuple[Rows, bool]]:
     yield from ((each, len(each) > 0) for each in waiting)
 
 
-def _names(rows: Rows, known: Container[str]) -> dict[int, str]:
+def _named_rows(rows: Rows, known: Container[str]) -> dict[int, str]:
     """Find the rows that have a name such as Total, by index. A name that many rows have is a category."""
     found: dict[int, str] = {}
     for text in map(text_values, rows.table.columns[:_MOST_COLUMNS]):
@@ -296,8 +306,11 @@ def _has_letters(text: pa.Array) -> bool:
 
 
 def _columns_to_compare(rows: Rows, inputs: Collection[str], known: Container[str]) -> Collection[str]:
-    """List the inputs, or all columns if a named row has empty inputs, as one that sums only the target has."""
-    names = _names(rows, known)
+    """List the columns in which to look for sums: the model's inputs, or else all columns.
+
+    All are needed if a row with a name such as Total has empty inputs, as one that sums only the target has.
+    """
+    names = _named_rows(rows, known)
     columns = [as_written(rows.table[name]).take(list(names)) for name in rows.table.column_names if name in inputs]
     for word, *values in zip(names.values(), *(column.to_pylist() for column in columns), strict=True):
         texts = {"" if value is None else str(value).strip() for value in values}
@@ -306,7 +319,7 @@ def _columns_to_compare(rows: Rows, inputs: Collection[str], known: Container[st
     return inputs
 
 
-def _stands_out(near: list[Rows], used: Collection[str], read: ReadConfig) -> bool:
+def _last_row_stands_out(near: list[Rows], used: Collection[str], read: ReadConfig) -> bool:
     """Say whether the last of these rows has a number above all others in its column, or far above many."""
     sizes = np.abs(np.concatenate([_numbers(rows, used, read) for rows in near]))
     largest = sizes[:-1].max(axis=0, initial=0)

@@ -191,7 +191,7 @@ def _from_numbers(column: pa.Array, read: ReadConfig) -> Cells:
         column = pc.if_else(missing, None, column)
         numbers = np.where(missing, np.nan, numbers)
     nowhere = np.zeros(len(column), dtype=bool)
-    return Cells(column, numbers, nowhere, nowhere)
+    return Cells(column, numbers, is_word=nowhere, is_unsure=nowhere)
 
 
 def _from_text(column: pa.Array, read: ReadConfig, blanks: list[str], marks: DecimalMarks, suffix: str = "") -> Cells:
@@ -215,7 +215,10 @@ def _from_text(column: pa.Array, read: ReadConfig, blanks: list[str], marks: Dec
 
 
 def _from_mixed(column: pa.StructArray, read: ReadConfig, blanks: list[str], marks: DecimalMarks, suffix: str) -> Cells:
-    """Read a column that has both text and stored numbers. The `marks` apply only to the text."""
+    """Read a column that has both text and stored numbers, as a sheet may.
+
+    The decimal `marks` apply only to the text.
+    """
     text, units = column.flatten()
     is_stored = np.asarray(units.is_valid())
     typed = _from_text(text_values(column), read, blanks, marks, suffix)

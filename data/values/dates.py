@@ -107,7 +107,10 @@ class DateTexts:
         return set(filter(_THREE_PAIRS.fullmatch, self._days))
 
     def evidence(self, counts: NDArray[np.int64], *, dotted: bool = False) -> Evidence:
-        """Count the rows that show the day first or the month first: among `dotted` dates, or among the others."""
+        """Count the rows that can only have the day first, only the month first, or either.
+
+        `counts` has the rows of each text. With `dotted` it looks at dates such as 01.02.2024, and else at the others.
+        """
         if dotted:
             readings = {str(order): self._day_numbers(None, order) for order in _ORDERS}
         else:
@@ -179,7 +182,10 @@ def numbered_days(numbers: Floats) -> Floats:
 
 
 def counted_from_1970(numbers: Floats, earliest: float, latest: float) -> Floats:
-    """Convert Unix times to seconds, where just one unit puts them between these seconds. Others give NaN."""
+    """Convert Unix times in seconds, or in any finer unit down to nanoseconds, to seconds.
+
+    A number gives NaN unless just one unit puts it between `earliest` and `latest`.
+    """
     readings = np.floor(numbers / _UNITS_PER_SECOND)
     fits = (readings >= earliest) & (readings <= latest)
     # 2024013114 may be a day and an hour.

@@ -65,6 +65,7 @@ class Evidence:
         return cls(rows, distinct, in_doubt)
 
     def __add__(self, other: "Evidence") -> "Evidence":
+        """Add up the evidence of two blocks or columns."""
         return Evidence(self.rows + other.rows, self.distinct + other.distinct, self.in_doubt + other.in_doubt)
 
     @property
@@ -90,7 +91,10 @@ class Evidence:
         return len(self.rows) > 1 and min(self.rows.values()) > _MOST_TYPING_ERRORS
 
     def order_against(self, known: DateOrder | None) -> DateOrder | None:
-        """Return the order of day and month to read by, or None if a few dates contradict the `known` one."""
+        """Choose the order of day and month: the one that the values show, or else the `known` one from training.
+
+        Return None if some dates contradict `known`, but too few to overrule it.
+        """
         if self.choice in (None, known):
             return known
         if self.is_plain or known is None:
@@ -134,7 +138,7 @@ class Notation:
     is_by_row: bool = False
 
     def for_model(self, readings: Readings, categories: Collection[str]) -> Self:
-        """Combine this with a model's readings. Its `categories` are no numbers, so their evidence is dropped."""
+        """Add the notations that a model learnt, and drop the evidence of `categories`, which hold no numbers."""
         marks = {name: each for name, each in self.marks.items() if name not in categories}
         return replace(self, marks=marks, knows=readings)
 
@@ -172,7 +176,11 @@ class Notation:
         return shown.order_against(self.knows.dotted or "day_first")
 
     def marks_of(self, name: str) -> DecimalMarks:
-        """Return the marks by which to read a column's numbers."""
+        """Choose the decimal marks by which to read a column's numbers.
+
+        The column's own values decide if they plainly show a mark. Otherwise training, the file's other columns and its
+        separator do.
+        """
         known = self.knows.form_of(name)
         shown = self.marks_shown(name)
         if shown and shown.choice:
@@ -217,7 +225,7 @@ class Notation:
 
     @cached_property
     def _sole_mark(self) -> Mark | None:
-        """The mark that the columns plainly show, if none shows the other."""
+        """The decimal mark that the file's columns plainly show, or None if they show none or both."""
         shown = sum(self.marks.values(), Evidence())
         return cast(Mark, shown.choice) if len(shown.rows) == 1 and shown.is_plain else None
 
@@ -228,7 +236,7 @@ class Notation:
 
     @cached_property
     def _new_mark(self) -> _NewMark:
-        """The one mark that columns show where the model expects another."""
+        """The decimal mark that the file's columns show where the model expects another, if they agree on one."""
         differing = [
             each for name, each in self.marks.items() if each.choice not in (None, self.knows.form_of(name).decimal)
         ]

@@ -24,7 +24,7 @@ _PLAIN = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
 _MAY_BE_FORMATTED = r"^[A-Z]{0,3}[^A-Za-z/:]+([A-Z]{1,3}[^A-Za-z]*|e[+-]?\d+)?$"
 
 
-def _form(point: str, grouping: str) -> str:
+def _number_pattern(point: str, grouping: str) -> str:
     """Build the pattern for numbers with this decimal point, and this sign between thousands."""
     grouped = rf"[1-9]\d{{0,2}}([{grouping}{_SPACES}]\d{{3}})+"
     if grouping == ",":
@@ -33,7 +33,7 @@ def _form(point: str, grouping: str) -> str:
     return rf"(?i)^[+{_MINUS}]?((\d+({point}\d*)?|{point}\d+)(e[+-]?\d+)?|({grouped})({point}\d*)?|∞)$"
 
 
-_FORMS: dict[Mark, str] = {".": _form(r"\.", ","), ",": _form(",", r"\.")}
+_FORMS: dict[Mark, str] = {".": _number_pattern(r"\.", ","), ",": _number_pattern(",", r"\.")}
 # Such as $3 or 12%, and a ledger's negative ones, (3) or 3-.
 _MONEY = r"(?:[A-Z]{0,2}\p{Sc}|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|NZD|SEK|NOK|DKK|PLN|CZK|BRL|MXN|ZAR)"
 _DIGITS = rf"\p{{Zs}}*[.,]?\d[\d.,{_SPACES}]*"
@@ -60,6 +60,7 @@ class ParsedNumbers(NamedTuple):
 
     @property
     def by_mark(self) -> dict[str, Floats]:
+        """Both readings of the texts, by their decimal mark."""
         return {".": self.by_point, ",": self.by_comma}
 
     @property
@@ -69,10 +70,15 @@ class ParsedNumbers(NamedTuple):
 
     @property
     def in_doubt(self) -> dict[Mark, Flags]:
-        """Where any texts such as 1.234 are, and any such as 1,234. Either sign may group thousands."""
+        """Flags of the texts with two readings, such as 1.234 or 1,234, by their sign.
+
+        A sign that has none is absent.
+        """
         point = np.abs(self.by_point)
         comma = np.abs(self.by_comma)
-        return {sign: where for sign, where in zip(MARKS, (point < comma, comma < point), strict=True) if where.any()}
+        # A sign gives the smaller number when it is read as the decimal mark.
+        by_sign = zip(MARKS, (point < comma, comma < point), strict=True)
+        return {sign: where for sign, where in by_sign if where.any()}
 
 
 def parse_numbers(text: pa.Array) -> ParsedNumbers:
@@ -103,7 +109,11 @@ def parse_numbers(text: pa.Array) -> ParsedNumbers:
 
 
 def _as_thousands(dotted: pa.Array, numbers: Floats, point_at: NDArray[np.int32]) -> Floats:
-    """Read the texts such as 1.234 as 1234, and all others as NaN."""
+    """Read the texts such as 1.234 as 1234, and all others as NaN.
+
+    `dotted` has the texts with a point for any comma, `numbers` their values as decimals, and `point_at` the index of
+    that point.
+    """
     thousands = np.full(len(dotted), np.nan)
     may_group = (point_at > 0) & (np.abs(numbers) >= 1) & (np.abs(numbers) < 1000)
     may_group &= np.asarray(pc.binary_length(dotted)) == point_at + len(".234")

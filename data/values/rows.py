@@ -71,12 +71,12 @@ class Table(Protocol):
 
 
 def mixed(text: pa.Array, units: pa.Array) -> pa.Array:
-    """Make a MIXED column, or a plain one of text if no cell stores a number."""
+    """Make a column of text in which `units` marks the cells that store a number, or a plain one if none does."""
     return text if units.null_count == len(units) else pa.StructArray.from_arrays([text, units], fields=list(MIXED))
 
 
 def as_written(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Return a column in a type that can be shown or saved."""
+    """Return the text of a column that mixes text with stored numbers, and any other column as it is."""
     return pc.struct_field(column, "text") if column.type == MIXED else column
 
 

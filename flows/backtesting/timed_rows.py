@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 
 from shardfit.configs.task import TaskConfig
 from shardfit.core.errors import InputError, NoRowsError, listed
+from shardfit.data.columns.column_counts import survey
 from shardfit.data.columns.layout import Layout
 from shardfit.data.columns.number_inference import with_number_forms
-from shardfit.data.columns.type_inference import ColumnSummary, dotted_order, survey
+from shardfit.data.columns.type_inference import ColumnSummary, dotted_order
 from shardfit.data.datasets.task_files import find_task_files
 from shardfit.data.rows.time_order import are_in_order
 from shardfit.data.tables.table_file import TableFile

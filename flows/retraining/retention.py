@@ -140,7 +140,7 @@ def _spare_chunks(registry: Registry) -> list[Prepared]:
 def _is_keyed(data: Prepared) -> bool:
     """Whether the data was prepared from keyed rows, and so can be made again. Damaged data counts as not."""
     with suppress(DamageError):
-        return data.is_keyed
+        return data.is_from_keyed_rows
     return False
 
 

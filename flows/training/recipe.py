@@ -94,7 +94,7 @@ class Recipe:
 
         Data that an earlier release prepared is left out, since it may be split otherwise than those rows.
         """
-        return {task: rows.name for task, rows in self.rows.items() if data[task].is_keyed}
+        return {task: rows.name for task, rows in self.rows.items() if data[task].is_from_keyed_rows}
 
     def warm_start(self, champion: Champion) -> "Recipe":
         """Make the recipe of the same run, starting from the champion's weights."""

@@ -16,9 +16,10 @@ from pydantic import ConfigDict, TypeAdapter
 from shardfit.core.errors import DamageError
 from shardfit.core.overlap import overlapped
 from shardfit.core.records import Record
+from shardfit.data.columns.column_counts import survey
 from shardfit.data.columns.data_warnings import FileRemarks
 from shardfit.data.columns.masking import masked, merged
-from shardfit.data.columns.type_inference import ColumnSummary, survey
+from shardfit.data.columns.type_inference import ColumnSummary
 from shardfit.data.rows.keyed_rows import ROWS, RowBlocks
 from shardfit.data.rows.packed_numbers import packed, unpacked
 from shardfit.data.rows.spill import RowsSpill, in_blocks

@@ -89,7 +89,7 @@ class ItemData(TaskData):
         return _read_built(self.folder, self.record.built) if self.record.built else Built()
 
     @property
-    def is_keyed(self) -> bool:
+    def is_from_keyed_rows(self) -> bool:
         return self.record.is_keyed
 
     @property

@@ -11,7 +11,8 @@ from samples import from_text, predicted, untrained
 
 from shardfit import InputError
 from shardfit.configs.reading import ReadConfig
-from shardfit.data.columns.type_inference import ColumnSummary, survey
+from shardfit.data.columns.column_counts import survey
+from shardfit.data.columns.type_inference import ColumnSummary
 from shardfit.data.formats.frames import FrameTable
 from shardfit.data.values.durations import parse_durations
 
