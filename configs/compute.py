@@ -105,6 +105,7 @@ class ComputeConfig(Section):
 
     @model_validator(mode="after")
     def _leave_gpus_to_local_workers(self) -> Self:
+        """Refuse `gpus` where the run starts no worker processes on this machine."""
         if self.gpus and (self.is_remote or self.engine == "inline"):
             raise ValueError("gpus does nothing without local workers. Remove it, and set CUDA_VISIBLE_DEVICES")
         return self

@@ -66,6 +66,7 @@ class EncoderConfig(Section):
 
     @model_validator(mode="after")
     def _refuse_keys_of_another_encoder(self) -> Self:
+        """Refuse a key whose feature is off, and keys of the built-in encoder beside a pretrained one."""
         for key in self.changed_keys():
             switch = _SWITCHES.get(key)
             if switch and not getattr(self, switch):

@@ -24,4 +24,5 @@ def dotted_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[t
 
 
 def _is_section(kind: object) -> TypeGuard[type[Section]]:
+    """Tell whether a field's annotation is a section of the config, with keys of its own."""
     return get_origin(kind) is None and isinstance(kind, type) and issubclass(kind, Section)

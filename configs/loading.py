@@ -116,6 +116,7 @@ def override_reading(read: ReadConfig, overrides: Sequence[str], *, is_sentences
     """Apply overrides of the form `delimiter=VALUE` to the settings for reading."""
 
     def parse(text: str, origin: str) -> Any:
+        """Read a list, a mapping or null as YAML, and any other value as plain text, with escaped tabs restored."""
         # These values are mostly punctuation, which YAML would take for syntax.
         if text.startswith(("[", "{")) or text == "null":
             return parse_value(text, origin)
@@ -149,6 +150,7 @@ def nested(dotted: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _read_file(path: Path) -> dict[str, Any]:
+    """Read a config file's settings as nested sections. A HOCON file is translated from clulab's keys."""
     if path.suffix.lower() in hocon.SUFFIXES:
         return nested(hocon.translate(path, hocon_values(path)))
     return read_settings(path)
@@ -195,6 +197,7 @@ def _unknown_key(path: list[str], _problem: ErrorDetails) -> str:
     """Explain an unknown key, and suggest the known one that is most like it."""
 
     def closeness(key: str) -> float:
+        """Score how like the unknown key a known one is. One of the same section gets a bonus."""
         section, _, name = key.rpartition(".")
         likeness = difflib.SequenceMatcher(None, path[-1].lower(), name).ratio()
         if section == ".".join(path[:-1]):
@@ -205,6 +208,7 @@ def _unknown_key(path: list[str], _problem: ErrorDetails) -> str:
 
 
 def _missing_key(path: list[str], _problem: ErrorDetails) -> str:
+    """Explain that a required key is missing, with its description."""
     key = ".".join(path)
     return f"{key} is missing. Add it. {_keys_for(path).get(key, '')}".rstrip()
 
@@ -223,6 +227,7 @@ def _not_a_section(path: list[str], problem: ErrorDetails) -> str:
 
 
 def _wrong_value(path: list[str], problem: ErrorDetails) -> str:
+    """Explain a refused value with pydantic's reason. A whole section or a possible secret is not quoted."""
     key = ".".join(path)
     reason = problem["msg"].removeprefix("Value error, ")
     # What was given as notify may be a secret.

@@ -46,4 +46,5 @@ def split_metric(name: str, tasks: Collection[str]) -> tuple[str, str]:
 
 
 def _words_of(name: str) -> set[str]:
+    """Split a metric's name into lower-case words, such as recall and 20 for Recall@20."""
     return set(re.split(r"[\W_]+", name.lower()))

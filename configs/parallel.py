@@ -95,6 +95,7 @@ class ParallelConfig(Section):
 
     @classmethod
     def conditions(cls) -> Conditions:
+        """Return the keys that have an effect only under some values of another, with those of each sync mode."""
         return {**used_by("sync", {name: mode.keys for name, mode in SYNC_MODES.items()}), **cls.applies_when}
 
     @model_validator(mode="before")

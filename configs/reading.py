@@ -55,6 +55,7 @@ class ReadConfig(Section):
     )
 
     def __hash__(self) -> int:
+        """Hash the settings by their JSON, since `labels` is a dict and has no hash."""
         return hash(self.model_dump_json())
 
     @property
@@ -88,6 +89,7 @@ class ReadConfig(Section):
     @field_validator("timezone")
     @classmethod
     def _check_timezone(cls, name: str | None) -> str | None:
+        """Refuse a name that is no time zone's."""
         try:
             return zoneinfo.ZoneInfo(name).key if name else name
         except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError) as error:
@@ -96,6 +98,7 @@ class ReadConfig(Section):
     @field_validator("encoding")
     @classmethod
     def _check_encoding(cls, name: str) -> str:
+        """Refuse a name that is no text encoding's."""
         try:
             "".encode(name)
         except LookupError as error:

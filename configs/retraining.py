@@ -87,6 +87,7 @@ class RetrainConfig(Section):
     @field_validator("stale_after", mode="before")
     @classmethod
     def _check_age(cls, age: object) -> object:
+        """Refuse a `stale_after` that is no length of time with a unit."""
         length = Length.parse(age)
         if age is not None and not (length and length.unit is Unit.SECONDS):
             raise ValueError("Give a time with its unit, such as 36h, 14d or 2w")

@@ -188,10 +188,11 @@ class Config(Section):
     @model_validator(mode="before")
     @classmethod
     def _choose_sync(cls, given: Any) -> Any:
+        """Make allreduce the default sync mode for a task of type torch."""
         return with_default_sync(given)
 
     def implies_a_threshold(self, name: str) -> bool:
-        """Tell whether that task has no threshold of its own, and is judged by its F1."""
+        """Tell whether a task's threshold is to be tuned for F1: it sets none itself, and is judged by its F1."""
         task = self.tasks[name]
         if "positive" not in task.kind.target_keys or task.threshold is not None:
             return False

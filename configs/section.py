@@ -50,6 +50,7 @@ def _as_word(value: Any) -> Any:
 
 
 def _check_import_name(name: str) -> str:
+    """Refuse a name that is not written as package.module:function."""
     module, _, function = name.partition(":")
     if not all(part.isidentifier() for part in [*module.split("."), function]):
         raise ValueError("Write it as package.module:function")
@@ -85,12 +86,15 @@ class OneOf:
     table: Collection[str]
 
     def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        """Have pydantic check a value against the table as it is at that moment."""
         return core_schema.no_info_plain_validator_function(self._check)
 
     def __get_pydantic_json_schema__(self, schema: CoreSchema, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        """Describe the field in JSON Schema as one of the table's present names."""
         return {"type": "string", "enum": list(self.table)}
 
     def _check(self, name: Any) -> str:
+        """Refuse a name that is not in the table, and list those that are."""
         if not isinstance(name, str) or name not in self.table:
             *others, last = map(repr, self.table)
             raise ValueError(f"Input should be {', '.join(others)} or {last}")
@@ -116,6 +120,7 @@ class Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _accept_empty(cls, given: Any) -> Any:
+        """Read null as a section with no keys."""
         # YAML reads a heading whose keys are all commented out as null.
         return {} if given is None else given
 

@@ -82,6 +82,7 @@ class DiLoCo(SyncMode):
     def step(
         self, mean: "Tensor", state: OuterState, settings: OuterSettings, at: Update
     ) -> tuple["Tensor", OuterState]:
+        """Take a step of SGD with Nesterov momentum on the replicas' mean move, and return it with the new momentum."""
         momentum = mean
         if state:
             momentum = state["momentum"] * settings.outer_momentum + mean
@@ -89,6 +90,7 @@ class DiLoCo(SyncMode):
         return nesterov * settings.outer_lr, {"momentum": momentum}
 
     def rounds_per_epoch(self, steps: float, replicas: int) -> float:
+        """Return the default number of rounds in an epoch: more for more replicas, if shards stay long enough."""
         # The more replicas, the more outer steps it takes to get as far as one would.
         wanted = min(replicas // _REPLICAS_PER_DILOCO_ROUND, int(steps / _FEWEST_STEPS_PER_DILOCO_SHARD))
         return max(super().rounds_per_epoch(steps, replicas), wanted)
@@ -103,6 +105,7 @@ class Elastic(SyncMode):
     def step(
         self, mean: "Tensor", state: OuterState, settings: OuterSettings, at: Update
     ) -> tuple["Tensor", OuterState]:
+        """Move the global weights `moving_rate` of the way to the replicas' mean, and all the way in round 1."""
         if at.is_first:
             return mean, {}
         return mean * settings.moving_rate, {}
@@ -125,10 +128,12 @@ class Async(SyncMode):
     def step(
         self, mean: "Tensor", state: OuterState, settings: OuterSettings, at: Update
     ) -> tuple["Tensor", OuterState]:
+        """Scale a shard's move down by the number of updates that came while it trained."""
         # Shards that overlap in time make much the same move, so taking each in full would overshoot.
         return mean / (1 + at.staleness), {}
 
     def rounds_per_epoch(self, steps: float, replicas: int) -> float:
+        """Return the default number of rounds in an epoch, for shorter shards than other modes have."""
         # A quick worker can only make up for a slow one if there are shards to spare.
         return steps / _MOST_STEPS_PER_ASYNC_SHARD
 

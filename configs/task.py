@@ -143,6 +143,7 @@ class TaskConfig(Section):
 
     @classmethod
     def conditions(cls) -> Conditions:
+        """Return the keys that have an effect only under some values of another, with those of each task type."""
         keys = {name: (*each.inputs.task_keys, *each.target_keys) for name, each in TASK_TYPES.items()}
         return {**cls.applies_when, **used_by("type", keys)}
 
@@ -155,6 +156,7 @@ class TaskConfig(Section):
     @field_validator("text", mode="before")
     @classmethod
     def _accept_column_names(cls, given: Any) -> Any:
+        """Refuse a `text` that is neither a column's name nor a list of names."""
         names = given if isinstance(given, list | tuple) else [given]
         if given is not None and not all(isinstance(name, str | int) for name in names):
             raise ValueError("Give a column's name, or a list of them")
@@ -254,6 +256,7 @@ class TaskConfig(Section):
 
     @model_validator(mode="after")
     def _check_queries(self) -> Self:
+        """Refuse a SQL query as the data of a task that can only read files."""
         queries = self.queries()
         needs_files = self.type == TORCH or self.kind.inputs.is_sentence
         if queries and needs_files:
@@ -283,12 +286,14 @@ class TaskConfig(Section):
 
     @model_validator(mode="after")
     def _check_threshold(self) -> Self:
+        """Refuse a goal for the threshold, such as f1, if there are no dev rows to choose it on."""
         if isinstance(self.threshold, str | dict) and not (self.dev or self.dev_fraction):
             raise ValueError("threshold is chosen on the dev rows, but dev_fraction is 0. Raise that, or give a number")
         return self
 
     @model_validator(mode="after")
     def _check_quantiles(self) -> Self:
+        """Refuse quantiles beside a loss of the user's, or without dev rows to calibrate them."""
         if self.quantiles and self.loss:
             raise ValueError("loss would leave the quantiles untrained. Remove it, or quantiles")
         if self.quantiles and not (self.dev or self.dev_fraction):
@@ -364,5 +369,6 @@ class TaskConfig(Section):
         return {split: given for split, given in self._splits().items() if isinstance(given, Query)}
 
     def _splits(self) -> dict[str, tuple[str, ...] | Query]:
+        """Return the files or the query of train, dev and test, for those that are given."""
         splits = {"train": self.train, "dev": self.dev, "test": self.test}
         return {split: given for split, given in splits.items() if given}

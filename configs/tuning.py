@@ -24,6 +24,7 @@ class Range(Section):
 
     @model_validator(mode="after")
     def _check_ends(self) -> Self:
+        """Refuse a range that is empty, or that is logarithmic and does not lie above 0."""
         if self.low >= self.high:
             raise ValueError(f"low is {self.low} and high is {self.high}. Make low the smaller")
         if self.log and self.low <= 0:
@@ -69,6 +70,7 @@ class TuneConfig(Section):
     @field_validator("output")
     @classmethod
     def _check_output(cls, output: str | None) -> str | None:
+        """Refuse an `output` that is no local YAML file."""
         if output and ("://" in output or not output.lower().endswith((".yaml", ".yml"))):
             raise ValueError("Give the path of a local file that ends in .yaml")
         return output

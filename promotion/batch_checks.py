@@ -16,11 +16,14 @@ class BatchChecks:
     """The checks of rows that `add` is given in order. `numbers` names the entries of their vectors."""
 
     def __init__(self, checks: DataChecks, numbers: Sequence[str]) -> None:
+        """Start with no rows. `numbers` names the entries of each row's vector of numbers."""
         self._checks = checks
         self._numbers = numbers
         self._origin = ""
         self._sample = RowSample()
+        # For each broken column, the sentence on its first fault, and the number of files that show one.
         self._found: dict[str, tuple[str, int]] = {}
+        # For each column, the rows with a value beyond the limits of training.
         self._beyond = Counter[str]()
 
     def add(self, origin: str, inputs: pa.Table) -> None:
@@ -32,8 +35,9 @@ class BatchChecks:
         features = self._checks.schema.features
         if isinstance(features, Features):
             matrix = number_matrix(inputs)
-            (low, high) = features.limits
-            counts = (((matrix < low) | (matrix > high)) & (high > low)).sum(axis=0).tolist()
+            low, high = features.limits
+            is_beyond = ((matrix < low) | (matrix > high)) & (high > low)
+            counts = is_beyond.sum(axis=0).tolist()
             self._beyond.update({name: count for name, count in zip(self._numbers, counts, strict=True) if count})
 
     def faults(self) -> list[str]:
@@ -49,7 +53,10 @@ class BatchChecks:
         return found
 
     def notes(self) -> Iterator[str]:
-        """Yield a note for each column with a few wild values. Dates move on, so they are left out."""
+        """Yield a note for each column that is not broken, but has some values far outside those of training.
+
+        Dates move on, so their parts are left out.
+        """
         features = self._checks.schema.features
         parts = set[str]()
         if isinstance(features, Features):
@@ -61,7 +68,7 @@ class BatchChecks:
             yield f"{rows} had a value of {name!r} far outside those of training. It is read as the nearest limit."
 
     def _end_file(self) -> None:
-        """Check the sample of the current file, and start a new one."""
+        """Check the current file's sample of rows, count the file for each broken column, and start a new sample."""
         if self._sample.count:
             columns = self._checks.columns(with_named_numbers(self._sample.rows, self._numbers))
             for fault in self._checks.faults(columns):

@@ -37,6 +37,7 @@ class Column:
 
     @cached_property
     def now(self) -> Distribution:
+        """The distribution of the column's present values."""
         return Distribution.of(self.values)
 
     @cached_property
@@ -50,7 +51,9 @@ class Column:
         """The commonest of the `numbers`, its share of them, and about its share in training."""
         values, counts = np.unique(self.numbers, return_counts=True)
         value = float(values[counts.argmax()])
-        return value, counts.max() / len(self.numbers), float(np.mean(np.array(self.before.quantiles) == value))
+        share_now = counts.max() / len(self.numbers)
+        share_before = float(np.mean(np.array(self.before.quantiles) == value))
+        return value, share_now, share_before
 
     @property
     def order(self) -> RowOrder:
@@ -93,17 +96,23 @@ class Column:
         return f"a typical value was {before:,.4g} and is now {now:,.4g}"
 
     def fault(self, text: str) -> Fault:
+        """Make a fault whose sentence is the column's title, followed by `text`."""
         return Fault(self.name, f"{self.title} {text}.")
 
 
 def _median_without_zeros(values: Floats) -> float:
+    """Compute the median of the values that are not 0, or 0 if there are none."""
     if not values.any():
         return 0
     return float(np.median(values[values != 0]))
 
 
 def scale_factor(before: Floats, now: Floats) -> float:
-    """The least factor by which small, middling and large values have all grown or shrunk. It is 1 if they differ."""
+    """Estimate the factor by which values have grown or shrunk from `before` to `now`, as with a change of unit.
+
+    It is the cautious one of the factors of small, middling and large values, less what chance may give. It is 1 unless
+    they all point the same way.
+    """
     before = np.abs(before[before != 0])
     now = np.abs(now[now != 0])
     if len(before) < 3 or len(now) < FEWEST_ROWS:
@@ -111,7 +120,10 @@ def scale_factor(before: Floats, now: Floats) -> float:
     factors = np.quantile(now, COMPARED_QUANTILES) / np.quantile(before, COMPARED_QUANTILES)
     # So few rows could be off by this much by chance.
     doubt = math.exp(float(np.log(before).std()) / math.sqrt(len(now)))
-    return max(float(factors.min()) / doubt, 1.0) * min(float(factors.max()) * doubt, 1.0)
+    growth = max(float(factors.min()) / doubt, 1.0)
+    shrinkage = min(float(factors.max()) * doubt, 1.0)
+    # At least one of the two is 1.
+    return growth * shrinkage
 
 
 def is_beyond(factor: float, limit: float) -> bool:
@@ -121,8 +133,10 @@ def is_beyond(factor: float, limit: float) -> bool:
 
 def is_clear_rise(before: float, now: float, rows: float) -> bool:
     """Whether a share could hardly rise this far by chance in so many rows, by Chernoff's bound."""
+    # Shares of exactly 0 or 1 have no logarithm below.
     before = min(max(before, 1e-3), 1 - 1e-3)
     now = min(now, 1 - 1e-9)
     if now <= before:
         return False
-    return rows * (now * math.log(now / before) + (1 - now) * math.log((1 - now) / (1 - before))) > RARE_CHANCE
+    divergence = now * math.log(now / before) + (1 - now) * math.log((1 - now) / (1 - before))
+    return rows * divergence > RARE_CHANCE

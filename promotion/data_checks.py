@@ -62,12 +62,18 @@ class DataChecks:
     limits: RetrainConfig
 
     def columns(self, rows: pa.Table, rewritten: Collection[str] = ()) -> dict[str, Column]:
-        """Pair each checked column of converted rows with its profile from training."""
+        """Pair each column that is to be checked with its profile from training, by name.
+
+        `rows` are converted as the model reads them. In the `rewritten` columns they are the training rows themselves,
+        with new values.
+        """
         features = self.schema.features
         settings = self.schema.settings
         dates = features.readings.dates if isinstance(features, Features) else ()
+        # A date is read as several numbers, of which only the first, its day, is checked.
         days = {each.parts[0]: each.name for each in dates}
-        other_parts = {p for each in dates for p in each.parts[1:]}
+        other_parts = {part for each in dates for part in each.parts[1:]}
+        # For a converted column, the user's column that it comes from. A text gives two: its length and its words.
         sources = {TARGET: settings.target or "labels", WEIGHT: settings.row_weight or "", **days}
         texts = {name: text_aspects(name) for name in text_names(features)}
         if not isinstance(features, Features):
@@ -78,12 +84,16 @@ class DataChecks:
         before = self.profile.columns
         for name, values in described_columns(rows, is_text=not isinstance(features, Features)).items():
             source = sources.get(name, name)
-            if name in before and name not in other_parts and source not in self.limits.unchecked:
-                title = f"the target {source!r}" if name == TARGET else f"the column {source!r}"
-                if aspects.get(name) == LENGTH:
-                    title = f"the length of {title}"
-                is_rewritten = name in rewritten or (aspects.get(name) == LENGTH and source in rewritten)
-                found[name] = Column(name, title, before[name], values, name in days, is_rewritten, aspects.get(name))
+            if name not in before or name in other_parts or source in self.limits.unchecked:
+                continue
+            aspect = aspects.get(name)
+            title = f"the target {source!r}" if name == TARGET else f"the column {source!r}"
+            if aspect == LENGTH:
+                title = f"the length of {title}"
+            is_rewritten = name in rewritten or (aspect == LENGTH and source in rewritten)
+            found[name] = Column(
+                name, title, before[name], values, is_date=name in days, is_rewritten=is_rewritten, aspect=aspect
+            )
         return found
 
     def faults(self, columns: Mapping[str, Column]) -> Iterator[Fault]:
@@ -105,11 +115,22 @@ class DataChecks:
             return self._other_words(column)
         if column.name == WEIGHT:
             # Weights that favour recent rows are high and alike in all new ones.
-            return self._wild(column)
+            return self._wild_values(column)
         if names_an_id(column.name):
             return self._emptied(column)
-        checks = (self._emptied, _misdated, self._rescaled, self._wild, _constant, self._joined, self._recoded)
-        return next(filter(None, (check(column) for check in checks)), None)
+        checks = (
+            self._emptied,
+            _misdated,
+            self._rescaled,
+            self._wild_values,
+            _gone_constant,
+            self._joined_labels,
+            self._recoded,
+        )
+        for check in checks:
+            if fault := check(column):
+                return fault
+        return None
 
     def _emptied(self, column: Column) -> Fault | None:
         """Find a clear rise in missing values, counting new placeholders such as NULL."""
@@ -118,6 +139,7 @@ class DataChecks:
         stand_ins = {level for level in column.now.shares if level.casefold() in _PLACEHOLDERS}
         stand_ins -= column.now.shares.keys() if column.name == TARGET else column.before.shares.keys()
         now += sum(column.now.shares[level] for level in stand_ins)
+        # Where gaps come in runs, the rows count as fewer independent ones.
         rows = len(column.values) * (1 - column.order.gaps) ** 2
         if now - before > self.limits.max_missing_rise and is_clear_rise(before, now, rows):
             empty = f"empty or {listed(sorted(stand_ins))}" if stand_ins else "empty"
@@ -132,9 +154,10 @@ class DataChecks:
         if len(values) < FEWEST_ROWS or column.name == TARGET or column.order.counts_rows or _is_calendar(column):
             return None
         low, high = column.extremes
-        outside = np.mean((values < low - (high - low) / 2) | (values > high + (high - low) / 2))
+        margin = (high - low) / 2
+        share_outside = np.mean((values < low - margin) | (values > high + margin))
         # No season takes most values that far, but an offset does, as from Celsius to Fahrenheit.
-        has_left = outside > MOST and is_beyond(
+        has_left = share_outside > MOST and is_beyond(
             column.now.median / (column.before.median or 1e-300), limits.max_scale_change
         )
         limit = limits.max_seasonal_change if column.trends or column.aspect == LENGTH else limits.max_scale_change
@@ -143,7 +166,7 @@ class DataChecks:
             return column.fault(f"has changed its scale: {column.medians}")
         return None
 
-    def _wild(self, column: Column) -> Fault | None:
+    def _wild_values(self, column: Column) -> Fault | None:
         """Find a notable share of values that are many times the largest of training."""
         if not len(column.numbers):
             return None
@@ -159,8 +182,8 @@ class DataChecks:
             )
         return None
 
-    def _joined(self, column: Column) -> Fault | None:
-        """Find another separator between labels, with which each set of them would be learnt as a new label."""
+    def _joined_labels(self, column: Column) -> Fault | None:
+        """Find labels that are joined by a new separator, with which each set of them would become a new label."""
         target = self.schema.target
         if column.name != TARGET or not isinstance(target, LabelSetTarget):
             return None
@@ -177,6 +200,7 @@ class DataChecks:
     def _recoded(self, column: Column) -> Fault | None:
         """Find categories that were renamed. One new value is no fault: it may be a new shop, with its own file."""
         unseen = [level for level in column.now.shares if level not in column.before.shares]
+        # The profile lists only the commonest categories, so an unlisted one is new only if those cover the column.
         is_closed = (
             sum(column.before.shares.values()) + column.before.missing > 1 - NOTABLE_SHARE
             and len(column.before.shares) > 1
@@ -204,7 +228,7 @@ class DataChecks:
         return None
 
     def _swaps(self, columns: Mapping[str, Column]) -> Iterator[tuple[Column, Column]]:
-        """Yield the pairs of columns in which each is far from its own past, and near the other's."""
+        """Yield pairs of columns that seem to have traded places: each is far from its past, and near the other's."""
         moved = [each for each in most_shifted(columns) if each.shift > NOTABLE_SHIFT]
         for first, second in combinations(moved, 2):
             pairs = ((first, second), (second, first))
@@ -225,7 +249,10 @@ def most_shifted(columns: Mapping[str, Column]) -> list[Column]:
 
 
 def swap_fault(first: Column, second: Column) -> Fault:
+    """Make the fault of two columns that have traded places, with their typical values then and now."""
+
     def typical(distribution: Distribution) -> str:
+        """Write a column's median, or else its commonest category."""
         return f"{distribution.median:,.4g}" if distribution.quantiles else listed(list(distribution.shares)[:1])
 
     then = f"{typical(first.before)} and {typical(second.before)}"
@@ -245,37 +272,41 @@ def _misdated(column: Column) -> Fault | None:
     return None
 
 
-def _constant(column: Column) -> Fault | None:
-    """Find a column in which one value has taken over."""
+def _gone_constant(column: Column) -> Fault | None:
+    """Find a column in which one value has taken over, further than chance or its past explains."""
     before = column.before
     filled = round(len(column.values) * (1 - column.now.missing))
     if filled < FEWEST_ROWS or not (before.quantiles or before.shares):
         return None
     if before.quantiles:
-        value, now, usual = column.commonest_number
-        commonest = np.unique(before.quantiles, return_counts=True)[1].max() / len(before.quantiles)
+        value, share_now, share_before = column.commonest_number
+        largest_share_before = np.unique(before.quantiles, return_counts=True)[1].max() / len(before.quantiles)
         shown = str(np.datetime64(int(value), "D")) if column.is_date else f"{value:,.6g}"
     else:
         level = next(iter(column.now.shares))
         if level not in before.shares:
             return None
-        now = column.now.shares[level] / (1 - column.now.missing)
-        usual = before.shares[level] / (1 - before.missing)
-        commonest = 1.0
+        share_now = column.now.shares[level] / (1 - column.now.missing)
+        share_before = before.shares[level] / (1 - before.missing)
+        largest_share_before = 1.0
         shown = listed([level])
     # On a foggy day, most hours have one humidity.
-    has_taken_half = commonest < VARIED_SHARE and now > MOST and (filled >= MANY_ROWS or not column.trends)
-    has_taken_over = 1 - now < (1 - usual) * KEPT_VARIETY or has_taken_half
+    has_taken_half = (
+        largest_share_before < VARIED_SHARE and share_now > MOST and (filled >= MANY_ROWS or not column.trends)
+    )
+    has_taken_over = 1 - share_now < (1 - share_before) * KEPT_VARIETY or has_taken_half
     # Quantiles give a share only to within their spacing.
     spacing = 1 / len(before.quantiles) if before.quantiles else 0
-    is_clear = is_clear_rise(usual + spacing, now, filled * (1 - column.order.repeats) ** 2)
+    is_clear = is_clear_rise(share_before + spacing, share_now, filled * (1 - column.order.repeats) ** 2)
     # A flag for a season may have been off for months before, and an export's date is the same in all of its rows.
-    has_been_so = (before.quantiles and commonest == 1) or (
-        usual > MOST and column.order.longest_run > filled * LONG_RUN
+    has_been_so = (before.quantiles and largest_share_before == 1) or (
+        share_before > MOST and column.order.longest_run > filled * LONG_RUN
     )
     may_be_constant = has_been_so or (column.is_date and not column.is_rewritten)
     if has_taken_over and not may_be_constant and is_clear:
-        return column.fault(f"has gone constant: {shown} was in {usual:.0%} of the rows, and now is in {now:.0%}")
+        return column.fault(
+            f"has gone constant: {shown} was in {share_before:.0%} of the rows, and now is in {share_now:.0%}"
+        )
     return None
 
 

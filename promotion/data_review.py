@@ -58,7 +58,11 @@ class DataReview:
         rewritten: Collection[str] = (),
         spared: Collection[str] = (),
     ) -> Iterator[Finding]:
-        """Check converted rows. The `spared` columns may well be unlike the champion's in them."""
+        """Check rows against the champion's training data, and yield each fault, with whether it harms the champion.
+
+        `place` names the rows in messages, and `file` is set if they are of one file. In the `rewritten` columns they
+        are old rows with new values. The `spared` columns are not checked.
+        """
         columns = {name: each for name, each in self.checks.columns(rows, rewritten).items() if name not in spared}
         faults = list(self.checks.faults(columns))
         harmful = self._harmful_columns([fault.column for fault in faults], rows)
@@ -95,14 +99,18 @@ class DataReview:
             yield Finding(place, file, TARGET, fault.text)
 
     def _harmful_columns(self, columns: Sequence[str], rows: pa.Table) -> Sequence[str]:
-        """Pick those that harm the champion. If none does by itself, they may all do so together."""
+        """Pick the suspect columns that harm the champion. If none does by itself, they may all do so together."""
         harmful = [column for column in columns if self._do_harm([column], rows)]
         if not harmful and len(columns) > 1 and self._do_harm(columns, rows):
             return columns
         return harmful
 
     def _do_harm(self, columns: Sequence[str], rows: pa.Table) -> bool:
-        """Whether the champion does clearly worse on these rows, and on its own once those have these values."""
+        """Tell whether the values that these columns have in `rows` harm the champion.
+
+        They do if it is clearly worse on those rows, and on its own dev rows too once those are given such values.
+        Where that cannot be measured, harm is assumed.
+        """
         if {TARGET, WEIGHT}.intersection(columns) or not (self.score and self.own_rows):
             return True
         if self.score(rows).mean_error() <= (1 + CLEAR_LOSS) * self._on_own_rows.mean_error():
@@ -118,11 +126,15 @@ class DataReview:
 
     @cached_property
     def _on_own_rows(self) -> FoldScores:
+        """The champion's scores on its own dev rows, against which harm is measured."""
         assert self.score and self.own_rows
         return self.score(self.own_rows)
 
     def _target_fault(self, target: Column, rows: pa.Table) -> Fault | None:
-        """Find a number that would dominate the loss, or a unit or sign that the champion did not foresee."""
+        """Find a fault in a numeric target: a value that would dominate the loss, or a change of sign or unit.
+
+        A change that the champion predicts is no fault.
+        """
         limits = self.checks.limits
         values = target.numbers
         if not len(values):
@@ -153,7 +165,7 @@ class DataReview:
 
 
 def has_lost_its_skill(found: TaskEvaluation, promised: TaskEvaluation) -> bool:
-    """Whether a model that had skill has next to none on other rows, whose labels it clearly does not follow."""
+    """Tell whether a model that had skill on its dev rows, `promised`, clearly has next to none on others, `found`."""
     if promised.evidence < CLEAR_EVIDENCE or found.metrics[SKILL] > KEPT_CORRELATION * promised.metrics[SKILL]:
         return False
     error = 1 / math.sqrt(found.effective_rows)

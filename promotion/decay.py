@@ -9,7 +9,7 @@ from shardfit.storage.registry.entries import Decision, NewRows
 
 
 def has_decayed(found: NewRows) -> bool:
-    """Whether a champion's loss on the rows that came after it is clearly above that on its own dev rows."""
+    """Tell whether a champion's loss on the rows that came after it is clearly above that on its own dev rows."""
     if not all("loss" in each for each in (found.metrics, found.promised, found.errors)):
         return False
     rise = found.metrics["loss"] - found.promised["loss"]

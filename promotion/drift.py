@@ -22,16 +22,20 @@ class Drift(Enum):
 
 
 def find_drift(task: str, evidence: TaskEvidence, night: Circumstances) -> Drift | None:
-    """Tell whether drift explains a loss on the old rows. It is None if nothing speaks for drift."""
+    """Tell whether a real change in the data explains why the challenger is worse on the champion's old rows.
+
+    Return None if nothing speaks for that. A gain on the new rows leaves it unconfirmed, until rows that came later
+    still confirm or refute it.
+    """
     if evidence.is_rewritten or evidence.is_replaced or night.is_suspect:
         return None
     if night.has_refuted_rows:
         return Drift.REFUTED
-    if _win(evidence.later, SUSPECT_ERRORS):
+    if _first_win(evidence.later, SUSPECT_ERRORS):
         return Drift.CONFIRMED
     if evidence.later and all(each.difference.is_loss(0, SUSPECT_ERRORS) for each in evidence.later):
         return Drift.REFUTED
-    if _win(evidence.on_new_rows, CLEAR_ERRORS) or loss_at_new_dates(task, evidence, night):
+    if _first_win(evidence.on_new_rows, CLEAR_ERRORS) or loss_at_new_dates(task, evidence, night):
         return Drift.UNCONFIRMED
     return None
 
@@ -53,21 +57,25 @@ def loss_at_new_dates(task: str, evidence: TaskEvidence, night: Circumstances) -
 
 
 def awaiting_sentence(harm: str, evidence: TaskEvidence) -> str:
-    """Say why a night is held, starting from the sentence on its loss."""
+    """Say why a challenger is held until later rows show a drift or a fault. `harm` tells of its loss on old rows."""
     sentences = [harm]
-    if gain := _win(evidence.on_new_rows, CLEAR_ERRORS):
+    if gain := _first_win(evidence.on_new_rows, CLEAR_ERRORS):
         sentences.append(f"But it is {gain} on {gain.rows:,} new rows.")
     sentences.append("The next rows will tell whether that is drift or a faulty export.")
     return " ".join(sentences)
 
 
 def confirming_sentence(task: str, evidence: TaskEvidence) -> str:
-    later = _win(evidence.later, SUSPECT_ERRORS)
+    """Say that the newest rows confirm a drift, and by how much the challenger leads on them."""
+    later = _first_win(evidence.later, SUSPECT_ERRORS)
     assert later is not None
     return f"On {task!r} the {later.rows:,} newest rows confirm a drift, with {later}."
 
 
-def _win(pairs: Sequence[Paired], errors: float) -> Difference | None:
-    """Find the first of these on whose rows the challenger follows the labels, and leads by so many standard errors."""
+def _first_win(pairs: Sequence[Paired], errors: float) -> Difference | None:
+    """Find the first comparison in which the challenger clearly beats the champion, and return their difference.
+
+    It must lead by so many standard `errors`, with predictions that correlate with the labels.
+    """
     wins = (each.difference for each in pairs if each.follows_the_labels and each.difference.is_gain(errors))
     return next(wins, None)

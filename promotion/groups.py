@@ -36,6 +36,7 @@ class GroupTallies:
             self.rows[number] += len(rows)
 
     def in_order(self) -> list[Tally]:
+        """List the groups' tallies, by rising group number."""
         return [self.tallies[number] for number in sorted(self.tallies)]
 
 
@@ -47,7 +48,7 @@ class PlannedTallies(GroupTallies):
         self._groups = groups
 
     def add(self, outputs: Tensor, examples: Examples) -> None:
-        """Add the rows that come next."""
+        """Tally the next block of rows, each in the group that was planned for its position."""
         start = self.rows.total()
         self.add_groups(outputs, examples, self._groups[start : start + row_count(examples)])
 
@@ -59,4 +60,5 @@ def fold_numbers(rows: int) -> Integers:
 
 def has_weight(tally: Tally) -> bool:
     """Tell whether a tally has metrics. Rows whose weights are all 0 have none."""
-    return tally.error()[1] > 0
+    _, weight = tally.error()
+    return weight > 0

@@ -41,6 +41,7 @@ class Jackknife:
         return cls(metrics_with_skill(before[-1]), rests)
 
     def standard_errors(self) -> Metrics:
+        """Estimate the standard error of each metric that has a value whichever fold is left out."""
         return {name: _standard_error([each[name] for each in self.left_out]) for name in self._always_defined()}
 
     def intervals_above(self, other: Self) -> dict[str, Interval]:
@@ -62,10 +63,12 @@ class Jackknife:
 
 
 def metrics_with_skill(tally: Tally) -> Metrics:
+    """Compute a tally's metrics and its skill over a constant prediction. Rows without weight have none."""
     if not has_weight(tally):
         return {}
     return tally.metrics() | {SKILL: tally.score()}
 
 
 def _standard_error(left_out: Sequence[float]) -> float:
+    """Compute the jackknife's standard error, from a metric's values with each fold left out in turn."""
     return math.sqrt((len(left_out) - 1) * float(np.var(left_out)))

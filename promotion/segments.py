@@ -24,17 +24,22 @@ class JudgedSegment:
 
     @property
     def is_clearly_worse(self) -> bool:
+        """Whether even the low end of the interval is a rise in error beyond the luck of training."""
         return self.interval is not None and self.interval[0] > CLEAR_LOSS
 
     @property
     def change(self) -> str:
+        """The change in the segment's error and its interval, as text. It is empty for too few rows."""
         if self.scores.difference is None or self.interval is None:
             return ""
         return f"{self.scores.difference.change:+.1%} ({self.interval[0]:+.1%} to {self.interval[1]:+.1%})"
 
 
 def judged_segments(breakdowns: Mapping[str, Breakdown]) -> list[JudgedSegment]:
-    """Widen each segment's interval for the luck of training, and by Bonferroni's rule for how many there are."""
+    """Give each segment an interval for the change in its error from the champion to the challenger.
+
+    It is widened for the luck of training, and by Bonferroni's rule for the number of segments.
+    """
     columns: dict[tuple[str, str], list[SegmentScores]] = {}
     for task, breakdown in breakdowns.items():
         for scores in breakdown.segments:

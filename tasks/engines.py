@@ -54,19 +54,23 @@ class InlineEngine:
         self._is_closed = False
 
     def run(self, work: Work[Job, Result], job: Job, worker: Worker | None, effort: Effort[Result] | None) -> Result:
+        """Run the job on this thread, with no deadline. It stops early if the engine is closed."""
         with cancellable(lambda: self._is_closed):
             return run_job(work, job, self.compute)
 
     def workers(self, most: int | None = None, favoured: Collection[Worker] = ()) -> list[Worker]:
+        """List the one worker, which is this process."""
         return [Worker("inline", "127.0.0.1")]
 
     def replace(self, worker: Worker, reason: str) -> None:
         """Do nothing, since the one worker has no other to wait for."""
 
     def release(self, run: Store) -> None:
+        """Free the tensors that this process keeps for a run."""
         resident.release(run)
 
     def close(self) -> None:
+        """Make any job that is still running stop at its next check."""
         self._is_closed = True
 
 

@@ -49,10 +49,12 @@ class Step(Generic[Job, Result]):
 
     def __init__(self, name: str, work: Work[Job, Result], effort: Effort[Result] | None = lambda _: 0.0) -> None:
         def run(assignment: _Assignment[Job]) -> Result:
+            """Hand the job to its engine. This is the body of the Prefect task."""
             return assignment.engine.run(work, assignment.job, assignment.worker, effort)
 
         @cache
         def task_with(retries: int) -> Task[..., Result]:
+            """Make the Prefect task, which is retried so many times if it loses its worker."""
             # The store is the cache, so Prefect need not hash arguments or keep results.
             return Task(
                 run,
@@ -114,6 +116,7 @@ class PendingJobs(Generic[Job, Result]):
         self.pending: list[Job] = []
 
     def submit(self, job: Job, worker: Worker | None = None) -> None:
+        """Start a job, whose result `wait` returns once it has ended."""
         future = self._step.submit(self._engine, job, worker)
         self.pending.append(job)
         future.add_done_callback(lambda _: self._ended.put((job, future)))

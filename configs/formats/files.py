@@ -70,6 +70,7 @@ def too_deep(origin: str) -> InputError:
 
 
 def _too_many_values(origin: str) -> InputError:
+    """Make the error for settings that hold too many values."""
     return InputError(
         f"{origin} holds more than the limit of {MOST_CONFIG_VALUES:,} values. Use a glob for many files."
     )
@@ -112,7 +113,7 @@ def check_size(settings: object, origin: str) -> None:
 
 
 def _unwrapped(value: object) -> object:
-    """Unwrap a YAML node."""
+    """Return what a node of a YAML document holds, and any other value as it is."""
     return value.value if isinstance(value, Node) else value
 
 
@@ -127,6 +128,7 @@ def _members(group: Mapping[Any, Any] | list[Any]) -> Iterator[object]:
 
 
 def _parse_within_limits(parse: Callable[[str, str], Any], text: str, origin: str) -> Any:
+    """Parse the text, and refuse settings that are too deeply nested or too large. Errors name the `origin`."""
     try:
         settings = parse(text, origin)
     except RecursionError:
@@ -172,6 +174,7 @@ def _parse_json(text: str, origin: str) -> Any:
     """Parse JSON, and refuse a key that is given twice."""
 
     def once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        """Make a dict of a JSON object's pairs, and refuse a key that comes twice."""
         for key, count in Counter(key for key, _ in pairs).items():
             if count > 1:
                 raise InputError(f"{origin} has the duplicate key {key!r}. Give each key once.")
@@ -187,6 +190,7 @@ def _parse_json(text: str, origin: str) -> Any:
 
 
 def _parse_toml(text: str, origin: str) -> Any:
+    """Parse TOML, with an error that names the `origin` and the fix."""
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:

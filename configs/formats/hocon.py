@@ -33,7 +33,7 @@ _TASK_KEYS = {"train": "train", "dev": "dev", "test": "test", "weight": "weight"
 
 
 def read_hocon(path: Path, text: str) -> dict[str, Any]:
-    """Read every value of the file, by dotted key."""
+    """Parse the text of a HOCON config, and return its values by dotted key. `path` anchors its includes."""
     pyhocon = import_extra("pyhocon", extra="hocon", needed_by=f"The HOCON config {path}")
     pyparsing = import_extra("pyparsing", extra="hocon", needed_by=f"The HOCON config {path}")
     size = SizeCounter(str(path))
@@ -41,6 +41,7 @@ def read_hocon(path: Path, text: str) -> dict[str, Any]:
     class Parser(pyhocon.ConfigParser):  # type: ignore[name-defined, misc]
         @classmethod
         def _do_substitute(cls, substitution: object, value: object, *rest: Any) -> Any:
+            """Count a referenced value against the size limits, before pyhocon copies it into place."""
             # Each ${reference} is copied as the file is parsed.
             size.add(value)
             return super()._do_substitute(substitution, value, *rest)
@@ -56,7 +57,7 @@ def read_hocon(path: Path, text: str) -> dict[str, Any]:
 
 
 def translate(path: Path, values: Mapping[str, Any]) -> dict[str, Any]:
-    """Give the same job in shardfit's dotted keys, with each task as one value. A warning names the rest."""
+    """Translate a clulab config's `mtl.*` values into shardfit's dotted keys, and warn of those that have no match."""
     unused = dict(values)
 
     tasks = _take_tasks(path, unused)
@@ -88,6 +89,7 @@ def _take_tasks(path: Path, unused: dict[str, Any]) -> dict[str, dict[str, Any]]
     """Translate the numbered tasks to tasks by name, and take their keys out of `unused`."""
 
     def required(key: str) -> Any:
+        """Take a key's value out of `unused`, or raise InputError if it is missing."""
         if key not in unused:
             raise InputError(f"{path}: {key} is missing. Add it.")
         return unused.pop(key)

@@ -42,4 +42,5 @@ class DatabaseUrl:
 
 
 def _escaped(part: str) -> str:
+    """Percent-encode each `@` in a part of a URL, where it would be taken for the start of the host."""
     return part.replace("@", "%40")

@@ -46,10 +46,11 @@ def round_of(block: Block) -> int:
 
 def block_for(label: str, content: bytes, suffix: str = _SUFFIX) -> Block:
     """Name a block after its label and its content's hash, so that writing it twice is harmless."""
-    return _named(label, hashlib.sha256(content).hexdigest(), suffix)
+    return _block_with_hash(label, hashlib.sha256(content).hexdigest(), suffix)
 
 
-def _named(label: str, sha256: str, suffix: str = _SUFFIX) -> Block:
+def _block_with_hash(label: str, sha256: str, suffix: str = _SUFFIX) -> Block:
+    """Describe the block that has this hash. Its file is named by the label and the hash's first digits."""
     return Block(name=f"{label}-{sha256[:_NAME_DIGITS]}{suffix}", sha256=sha256)
 
 
@@ -78,7 +79,7 @@ def _write_without_copies(folder: Path, label: str, tensors: Mapping[str, Tensor
         safetensors.torch.save_file(contiguous, unnamed, metadata=_METADATA)
         unnamed.chmod(mode)
         with unnamed.open("rb") as file:
-            block = _named(label, hashlib.file_digest(file, "sha256").hexdigest())
+            block = _block_with_hash(label, hashlib.file_digest(file, "sha256").hexdigest())
         with whole_file(folder / block.name, durable=durable) as draft:
             unnamed.rename(draft)
         return block

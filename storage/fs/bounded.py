@@ -16,6 +16,7 @@ class _CheckedStream(io.RawIOBase):
     """A stream that passes all that it reads to `_check`."""
 
     def __init__(self, file: IO[bytes], origin: str) -> None:
+        """Wrap an open file. `origin` names it in errors."""
         self._file = file
         self._origin = origin
 
@@ -23,6 +24,7 @@ class _CheckedStream(io.RawIOBase):
         return True
 
     def readinto(self, buffer: "WriteableBuffer") -> int:
+        """Read a piece of the file into the buffer, once `_check` has passed it, and return its length."""
         view = memoryview(buffer).cast("B")
         data = self._file.read(min(len(view), _STEP))
         self._check(data)
@@ -33,6 +35,7 @@ class _CheckedStream(io.RawIOBase):
         return io.BufferedReader(self, _STEP)
 
     def _check(self, data: bytes) -> None:
+        """Raise InputError if the stream has passed its limit with these bytes, which were just read."""
         raise NotImplementedError
 
 
@@ -42,6 +45,7 @@ class ShortLines(_CheckedStream):
     _since_line_end = 0
 
     def _check(self, data: bytes) -> None:
+        """Count the bytes since the last line end, and raise InputError once they pass the limit."""
         end = max(data.rfind(b"\n"), data.rfind(b"\r"))
         if end < 0:
             self._since_line_end += len(data)
@@ -65,12 +69,14 @@ class Unpacked(_CheckedStream):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        """Move within the decompressed bytes. A seek to the end reads them all first, so that they are checked."""
         # The end is found only by unpacking everything, which has to pass the check too.
         while whence == io.SEEK_END and self.read(_STEP):
             pass
         return self._file.seek(offset, whence)
 
     def _check(self, data: bytes) -> None:
+        """Raise InputError if what has been decompressed so far is too large for the compressed bytes behind it."""
         check_expansion(self._origin, self._packed.tell(), self._file.tell(), "Unpack it yourself if that is right")
 
 

@@ -53,7 +53,7 @@ class FileCache:
 
 
 def hashes_of(sources: Sequence[Source], known: Mapping[str, str]) -> list[str]:
-    """Return the SHA-256 of each file, and read only those that are not `known`."""
+    """Return the SHA-256 of each file. Those whose `version_of` is a key of `known` are not read again."""
     versions = list(map(version_of, sources))
     unknown = [source for source, version in zip(sources, versions, strict=True) if version not in known]
     are_local = all(is_local(source.location) for source in unknown)

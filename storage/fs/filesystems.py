@@ -48,6 +48,7 @@ def with_retries(url: str, request: Callable[[], Answer], seconds: float | None 
         return request()
 
     def warn(state: RetryCallState) -> None:
+        """Log the request's first failure, without credentials. Later ones would only repeat it."""
         if state.attempt_number == 1 and state.outcome:
             message = redacted(f"A request to {url} failed, and is tried again: {state.outcome.exception()}", url)
             logging.getLogger(__name__).warning("%s", message)

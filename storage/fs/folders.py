@@ -20,6 +20,7 @@ def is_hidden(path: str, pattern: str) -> bool:
     named = [part for part in pattern.split("/") if part.startswith(_HIDDEN)]
 
     def is_named(part: str) -> bool:
+        """Say whether the pattern asks for this hidden file or folder explicitly."""
         return any(part == each or fnmatchcase(part, each) for each in named)
 
     *folders, name = path.split("/")

@@ -39,6 +39,10 @@ class Lease:
     """
 
     def __init__(self, log: NumberedLog[Any], home: Store, subject: str, title: str) -> None:
+        """Describe the lease on a log, without taking it.
+
+        `subject` names its heartbeat files, and `title` is for messages.
+        """
         self._log = log
         self._heartbeats = home / LEASES
         self._subject = subject
@@ -103,7 +107,10 @@ class Lease:
         return datetime.fromtimestamp(int(beat) / 1000, UTC) if beat.isdigit() else None
 
     def _acquire(self, seconds: float, on_busy: Callable[[str], None] | None) -> Claim:
-        """Claim the lease, once no living process holds it."""
+        """Claim the lease for `seconds` at a time, once no living process holds it.
+
+        While one does, tell `on_busy` and wait, or without `on_busy` raise LeaseError.
+        """
         announced = None
         while True:
             self._log.catch_up()
@@ -196,6 +203,7 @@ class Lease:
         return time.time() - self._renewed > claim.seconds / 2
 
     def _heartbeat_name(self, claim: Claim) -> str:
+        """Name the file into which the holder of this claim keeps writing the time."""
         return f"{self._subject}.{claim.id}"
 
 
@@ -206,6 +214,7 @@ def subject_of(heartbeat: str) -> str:
 
 @contextmanager
 def _logging_failure(name: str) -> Iterator[None]:
+    """Turn a failure to write the heartbeat `name` into a warning, since the next beat may well succeed."""
     try:
         yield
     except StoreError as error:

@@ -39,6 +39,7 @@ class Claim(Dated):
 
     @property
     def holder(self) -> str:
+        """The process that holds the lease, in words for a message."""
         return f"process {self.pid} on {self.host}"
 
 
@@ -54,7 +55,7 @@ class NumberedLog(Generic[Entry]):
     def __init__(self, folder: Store, kind: TypeAdapter[Entry], *, tolerates_damage: bool = False) -> None:
         self._folder = folder
         self._kind = kind
-        self._bears_damage = tolerates_damage
+        self._tolerates_damage = tolerates_damage
         self.entries: list[Entry | Claim | DamageError] = []
         # It rises whenever the entries may have changed.
         self.changes = 0
@@ -62,26 +63,27 @@ class NumberedLog(Generic[Entry]):
 
     @property
     def last_claim(self) -> Claim | None:
+        """The newest entry by which a process took the lease, if any did."""
         return next((entry for entry in reversed(self.entries) if isinstance(entry, Claim)), None)
 
     def is_current(self) -> bool:
         """Say, without listing the folder, whether the last known entry is still the last."""
         count = len(self.entries)
-        if self._folder.exists(_name(count)):
+        if self._folder.exists(_file_name(count)):
             return False
         if not count:
             return True
-        last = _name(count - 1)
+        last = _file_name(count - 1)
         return self._folder.exists(last) and self._read(last) == self.entries[-1]
 
     def catch_up(self) -> None:
         """Read what others have added, or all of it again if they have deleted the log and perhaps begun it anew."""
         names = [name for name in self._folder.names() if re.fullmatch(r"\d{8}\.json", name)]
         for number, name in enumerate(names):
-            if name != _name(number):
+            if name != _file_name(number):
                 raise StoreError(
-                    f"{self._folder / _name(number)} is missing. Restore it, or delete the run or registry that it "
-                    "belongs to and train again."
+                    f"{self._folder / _file_name(number)} is missing. Restore it, or delete the run or registry that "
+                    "it belongs to and train again."
                 )
         claim = self.last_claim
         if len(names) < len(self.entries) or (claim and self._read(names[self.entries.index(claim)]) != claim):
@@ -90,6 +92,7 @@ class NumberedLog(Generic[Entry]):
         is_over = threading.Event()
 
         def read(name: str) -> Entry | DamageError:
+            """Read an entry on a helper thread, which stops retrying once the caller has given up."""
             with cancellable(is_over.is_set):
                 return self._read(name)
 
@@ -102,7 +105,7 @@ class NumberedLog(Generic[Entry]):
     def append(self, entry: Entry | Claim) -> bool:
         """Add the next entry. Return False if another writer took its number."""
         try:
-            self._folder.create(_name(len(self.entries)), pack_record(entry))
+            self._folder.create(_file_name(len(self.entries)), pack_record(entry))
         except FileExistsError:
             return False
         self.entries.append(entry)
@@ -110,13 +113,14 @@ class NumberedLog(Generic[Entry]):
         return True
 
     def _read(self, name: str) -> Entry | DamageError:
+        """Read one entry's file. For a damaged one, return the error if the log tolerates damage, and else raise it."""
         try:
             return read_record(self._folder, name, self._kind)
         except DamageError as damage:
-            if self._bears_damage:
+            if self._tolerates_damage:
                 return damage
             raise
 
 
-def _name(number: int) -> str:
+def _file_name(number: int) -> str:
     return f"{number:08d}.json"

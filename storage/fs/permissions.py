@@ -44,7 +44,10 @@ def restrict_like(folder: Path, files: Iterable[str]) -> None:
 
 
 def _denied_bits(path: str, right: int, group: int) -> int:
-    """Return the mode bits of those who may lack a right to the path: the members of `group`, and the others."""
+    """Return the mode bits to clear elsewhere, so that nobody gets there who lacks a right to this path.
+
+    `right` is the bit for others to read or to enter. `group` is the group of the folder whose mode is to be limited.
+    """
     status = os.stat(path)  # noqa: PTH116
     others_may = status.st_mode & right
     group_may = status.st_mode & (right << _GROUP_SHIFT)
@@ -56,6 +59,7 @@ def _denied_bits(path: str, right: int, group: int) -> int:
 
 
 def _has_access_list(path: str) -> bool:
+    """Say whether a file has a POSIX access control list."""
     with suppress(AttributeError, OSError):  # Only Linux has them, and not on every disk.
         return "system.posix_acl_access" in os.listxattr(path)
     return False

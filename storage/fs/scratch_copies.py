@@ -25,6 +25,7 @@ class Copy:
     """A local copy of a file, which may still be downloading. It stays for as long as something refers to this."""
 
     def __init__(self, source: Source, sha256: str, path: Path, downloads: ThreadPoolExecutor) -> None:
+        """Start to download the file to `path`, on one of the threads of `downloads`."""
         self.size = source.size
         self._file = source, sha256, path
         self.arrival: Future[None] = downloads.submit(_download, *self._file)
@@ -65,6 +66,7 @@ class ScratchCopies:
         atexit.register(self._delete_all)
 
     def __reduce__(self) -> tuple[object, ...]:
+        """Pickle only the folder, so that a helper process finds the same copies and keeps its own books."""
         return _for_a_helper, (self.folder,)
 
     def fetch(self, source: Source, sha256: str, path: Path) -> Copy:
@@ -100,6 +102,7 @@ class ScratchCopies:
             self._delete(path)
 
     def _delete_all(self) -> None:
+        """Delete every copy that this process fetched, as it exits."""
         for path in list(self._owned):
             self._delete(path)
 
@@ -117,7 +120,10 @@ class ScratchCopies:
 
 @cache
 def scratch_copies_in(parent: Path, process: int) -> ScratchCopies:
-    """Make this process's folder of copies, after deleting the folders of processes that have ended."""
+    """Make this process's folder of copies, after deleting the folders of processes that have ended.
+
+    `process` is the caller's process id. It only keys the cache, so that a forked process gets a folder of its own.
+    """
     parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     for each in parent.glob("*.lock"):
         with suppress(BlockingIOError, FileNotFoundError), each.open("r+") as lock:
@@ -132,6 +138,7 @@ def scratch_copies_in(parent: Path, process: int) -> ScratchCopies:
 
 
 def _for_a_helper(folder: Path) -> ScratchCopies:
+    """Unpickle the copies in a helper process, which never deletes the files that it finds there."""
     return ScratchCopies(folder, is_helper=True)
 
 

@@ -47,6 +47,7 @@ class Source:
     size: int
 
     def __repr__(self) -> str:
+        """Show the file's path, or its URL without credentials."""
         filesystem = self._filesystem
         return self.path if "file" in filesystem.protocol else redacted(filesystem.unstrip_protocol(self.path))
 
@@ -69,6 +70,7 @@ class Source:
                 fetch = raw.cache.fetcher
 
                 def fetch_with_retries(start: int, end: int) -> bytes:
+                    """Fetch a range of the remote file, with retries, and check that the file has not changed."""
                     return self._request(lambda: self._fetch_unchanged(lambda: fetch(start, end)))
 
                 raw.cache.fetcher = fetch_with_retries
@@ -85,7 +87,7 @@ class Source:
             raise InputError(f"{self} changed while it was being read. Run again once it is fully written.")
 
     def _fetch_unchanged(self, fetch: Callable[[], bytes]) -> bytes:
-        """Fetch a range of the version that was listed, or stop."""
+        """Call `fetch` for a range of the file's bytes, and raise InputError if it has changed since its listing."""
         try:
             content = fetch()
         except OSError:
@@ -143,6 +145,7 @@ def format_suffix(path: str) -> str:
 
 
 def _suffix(path: str) -> str:
+    """Return a path's last extension in lower case, ignoring a URL's query."""
     # pathlib takes ten times as long, which shows with thousands of files.
     return posixpath.splitext(path.partition("?")[0].rstrip("/"))[1].lower()
 
@@ -192,6 +195,7 @@ def _expand(location: str, key: str, any_file: bool) -> list[Source]:
             raise InputError(f"{key}: {redacted(location)} lies in a Delta table. {_NAME_THE_TABLE}")
 
     def is_data(name: str) -> bool:
+        """Say whether a listed name is a data file, and no folder, hidden file, README or backup."""
         if found[name]["type"] == "directory":
             return False
         if is_folder and (is_side_file(name) or name.endswith("/")):
@@ -222,6 +226,7 @@ def _look_up(filesystem: AbstractFileSystem, path: str) -> tuple[bool, dict[str,
 
 
 def _folder_before_wildcards(pattern: str) -> str:
+    """Return the deepest folder of a glob whose path has no wildcard."""
     return re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
 
 

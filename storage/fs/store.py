@@ -50,6 +50,7 @@ class Store:
 
     @property
     def local_path(self) -> Path | None:
+        """The folder's path on this machine, or None if it is on another filesystem."""
         return Path(open_filesystem(self.url)[1]) if self.is_local else None
 
     def exists(self, name: str) -> bool:
@@ -75,6 +76,7 @@ class Store:
         """Compute a file's hash, in little memory."""
 
         def hashed(filesystem: AbstractFileSystem, path: str) -> str:
+            """Compute the file's SHA-256, a piece at a time."""
             sha256 = hashlib.sha256()
             with filesystem.open(path, "rb", cache_type="none") as file:
                 while part := file.read(_HASHED_BYTES):
@@ -95,6 +97,7 @@ class Store:
         """Return the seconds since a file was written, or 0 if it is gone or the filesystem does not tell."""
 
         def seconds(filesystem: AbstractFileSystem, path: str) -> float:
+            """Return the seconds since the file was modified, or 0 if that is not known."""
             with suppress(FileNotFoundError, NotImplementedError):
                 return float(time.time() - filesystem.modified(path).timestamp())
             return 0.0
@@ -120,6 +123,7 @@ class Store:
         """
 
         def copy(filesystem: AbstractFileSystem, path: str) -> None:
+            """Copy the open file to the path from its start, so that a retry sends all of it."""
             file.seek(0)
             if isinstance(filesystem, LocalFileSystem):
                 with whole_file(Path(path)) as draft, draft.open("wb") as target:
@@ -140,6 +144,7 @@ class Store:
         """Delete those of the files that are there, in any order."""
 
         def delete_one(name: str) -> None:
+            """Delete a file, unless it is gone already."""
             with suppress(FileNotFoundError):
                 # `rm` would read brackets in the store's path as a glob.
                 self._request("delete", name, lambda filesystem, path: filesystem.rm_file(path))
@@ -208,6 +213,7 @@ class Store:
         """Return the details of each file and folder in this one, by name. A missing folder is empty."""
 
         def list_folder(filesystem: AbstractFileSystem, path: str) -> dict[str, dict[str, Any]]:
+            """Return the details of what the folder holds, sorted, by name within it."""
             found = {each["name"].rstrip("/"): each for each in filesystem.ls(path.rstrip("/"), detail=True)}
             # S3's console makes a folder by an empty file of the folder's own name.
             return {name.rpartition("/")[2]: found[name] for name in sorted(found) if name != path.rstrip("/")}
@@ -222,6 +228,7 @@ class Store:
         """Write a file atomically. With `exclusive`, raise FileExistsError if it is there."""
 
         def put(filesystem: AbstractFileSystem, path: str) -> None:
+            """Write the content to the path. An error about a folder or a bucket becomes a PermissionError."""
             try:
                 if isinstance(filesystem, LocalFileSystem):
                     with whole_file(Path(path), exclusive=exclusive, durable=durable) as draft:

@@ -116,5 +116,6 @@ def _frozen_parameters(module: nn.Module) -> dict[str, Tensor]:
 
 
 def _checksum(module: nn.Module) -> str:
+    """Hash a module's frozen parameters and its tensors outside the state dict, to tell whether they have changed."""
     tensors = _frozen_parameters(module) | unsaved_tensors(module)
     return digest({name: checksum(tensor) for name, tensor in tensors.items()})

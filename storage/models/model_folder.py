@@ -206,6 +206,7 @@ def read_weights(folder: Store, stored: StoredModel) -> dict[str, torch.Tensor]:
 
 
 def write_profiles(folder: Store, profiles: dict[str, Profile]) -> None:
+    """Store the profile of each task's training rows, against which later data is checked."""
     folder.write(_PROFILES, pack_record(Profiles(tasks=profiles)))
 
 

@@ -20,13 +20,16 @@ from shardfit.storage.models.model_folder import StoredClass, StoredModel, read_
 
 
 def pack_own_module(learner: ModuleLearner) -> bytes:
-    """Serialize the weights of a module that has just been loaded from a checkpoint."""
+    """Serialize a user's module: its trained tensors, and the buffers and attributes that training changed.
+
+    It must just have been loaded from a checkpoint, whose attributes are stored as they were there.
+    """
     changed = {name: each for name, each in learner.changed_state().items() if not name.startswith(ATTRIBUTES)}
     return pack_tensors(learner.trained_tensors() | changed | learner.stored_attributes)
 
 
 def save_own_module(folder: Store, weights: bytes, origin: StoredClass, name: str, run: str, epoch: int) -> str:
-    """Write the model folder, and return the hash of the weights."""
+    """Write the model folder of a user's module, and return the hash of the weights. `origin` says how to build it."""
     sha256 = hashlib.sha256(weights).hexdigest()
     stored = StoredModel(
         name=name, run=run, epoch=epoch, weights_sha256=sha256, network=ModelConfig(), tasks={}, module=origin
@@ -36,7 +39,7 @@ def save_own_module(folder: Store, weights: bytes, origin: StoredClass, name: st
 
 
 def read_built(folder: Store, stored: StoredModel) -> Built:
-    """Read what the module was built from, if the folder keeps that."""
+    """Read what was recorded as the module was first built, such as its `prepare` result. It is empty if not kept."""
     block = stored.module.built if stored.module else None
     return Built(read_block(folder, block)) if block else Built()
 

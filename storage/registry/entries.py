@@ -99,6 +99,7 @@ class Decision(Dated):
 
     @property
     def outcome(self) -> Literal["promoted", "rejected", "held", "stopped"]:
+        """What became of the challenger: promoted if it got a version, else held or stopped, else rejected."""
         if self.version:
             return "promoted"
         return self.halt or "rejected"

@@ -43,6 +43,7 @@ class Registry:
     """A model's versions and decisions. It reads the log once, and again only if another process has added to it."""
 
     def __init__(self, config: Config) -> None:
+        """Open the registry of the config's model, and read its log."""
         self.name = config.name
         self.home = Store(config.store) / config.name
         self.folders = self.home / "registry" / "versions"
@@ -52,10 +53,12 @@ class Registry:
 
     @property
     def attempts(self) -> list[Attempt]:
+        """The log's entries for the runs that retrain began, oldest first."""
         return [entry for entry in self._log.entries if isinstance(entry, Attempt)]
 
     @property
     def decisions(self) -> list[Decision]:
+        """The log's decisions on challengers, oldest first."""
         return [entry for entry in self._log.entries if isinstance(entry, Decision)]
 
     @property
@@ -69,14 +72,14 @@ class Registry:
 
     @property
     def open_trouble(self) -> Decision | Undecided | None:
-        """The last night, if it stopped or failed."""
+        """The entry of the last retrain, if that was stopped by the data checks or failed, and else None."""
         nights = self.nights
         if nights and nights[-1].outcome in ("stopped", "failed"):
             return nights[-1]
         return None
 
     def killed_night(self) -> Undecided | None:
-        """Make the entry that the last night lacks, if its process died before it could write one."""
+        """Make a "failed" entry for the last retrain, if its process died before it could log how it ended."""
         since_the_lease = takewhile(lambda entry: not isinstance(entry, Claim), reversed(self._log.entries))
         if any(isinstance(entry, Decision | Undecided) for entry in since_the_lease):
             return None
@@ -87,12 +90,15 @@ class Registry:
         return Undecided(at=at, outcome="failed", reason=reason, against=self.champion_number)
 
     def note_killed_night(self) -> None:
-        """Log a killed night. Call it before taking the lease, which removes that night's heartbeat."""
+        """Log that the last retrain's process was killed, if it was.
+
+        Call it before taking the lease, which removes the heartbeat that shows this.
+        """
         while (killed := self.killed_night()) and not self._log.append(killed):
             self._log.catch_up()
 
     def nights_with_a_killed_one(self) -> list[Decision | Undecided]:
-        """List the nights to show, with a last one that was killed and is not yet in the log."""
+        """List how each retrain ended, with the last one even if it was killed and is not yet in the log."""
         killed = self.killed_night()
         return [*self.nights, killed] if killed else self.nights
 
@@ -104,12 +110,13 @@ class Registry:
         return last if last.pending and last.against == self.champion_number else None
 
     def held_for_drift(self) -> Decision | None:
-        """Return the first night since the champion that was held until later rows confirm a drift."""
+        """Return the first decision since the champion changed that awaits later rows to confirm a drift, if any."""
         decisions = (entry for entry in reversed(self.since_the_champion()) if isinstance(entry, Decision))
         return next((each for each in decisions if each.drifting is not None), None)
 
     def since_the_champion(self) -> list[object]:
         """List the entries since the champion last changed, newest first."""
+        # Only a promotion and a rollback name a version.
         return list(takewhile(lambda entry: not getattr(entry, "version", None), reversed(self._log.entries)))
 
     def unannounced(self) -> list[Decision]:
@@ -148,6 +155,7 @@ class Registry:
 
     @property
     def next_number(self) -> int:
+        """The number that the next promoted version gets."""
         return len(self.promotions) + 1
 
     def refresh(self) -> None:
@@ -181,10 +189,10 @@ class Registry:
         return Registered(self.folder_of(number), read_version(self.folder_of(number)))
 
     def standing_decision(self, fingerprints: Fingerprints, *, ignore_champion: bool = False) -> Decision | None:
-        """Find the earlier decision that still holds for this data and these settings, if any.
+        """Find the earlier decision that still holds for this data and these settings, so that nothing need be trained.
 
-        New gate settings reopen only a rejection. A later promotion reopens any decision, since data that was restored
-        must be able to win again.
+        Return None if there is none. New gate settings reopen only a rejection. A later promotion reopens any decision,
+        since data that was restored must be able to win again.
         """
         barred = self.barred(ignore_champion=ignore_champion)
         has_later_promotion = False
@@ -210,7 +218,7 @@ class Registry:
         return self.withdrawn - self.removed if ignore_champion else self.withdrawn
 
     def note(self, entry: Attempt | Acceptance | Undecided | Announcement) -> None:
-        """Add an entry that leaves the champion as it is."""
+        """Add an entry that leaves the champion as it is. If another process wrote first, catch up and try again."""
         self.lease.check()
         while not self._log.append(entry):
             self.lease.confirm()
@@ -274,6 +282,7 @@ class Registry:
         return number not in self.removed and holds_version(self.folder_of(number))
 
     def folder_of(self, number: int) -> Store:
+        """Return the folder of the version with this number."""
         return self.folders / str(self.promotions[number].folder)
 
     def _commit(self, entry: Decision | Rollback) -> None:

@@ -48,6 +48,7 @@ def write_version(folder: Store, model: Store, version: Version, profiles: dict[
 
 
 def holds_version(folder: Store) -> bool:
+    """Say whether the folder has a complete version, which its version.json marks."""
     return folder.exists(_VERSION)
 
 

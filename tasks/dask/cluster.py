@@ -60,6 +60,7 @@ class _Cluster(LocalCluster):
     gpus: Sequence[str] = ()
 
     def new_worker_spec(self) -> dict[Any, Any]:
+        """Describe the next worker to Dask, with an environment that shows it one GPU, taking them in turn."""
         ((number, spec),) = super().new_worker_spec().items()
         env = {}
         if self.gpus:
@@ -122,6 +123,7 @@ def local_cluster(config: EngineConfig) -> Iterator[LocalCluster]:
 
 
 async def _started(cluster: LocalCluster) -> None:
+    """Wait until the cluster's workers are up. Dask's `sync` needs this as a coroutine function."""
     await cluster
 
 

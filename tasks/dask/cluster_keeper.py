@@ -102,7 +102,11 @@ class _Keeper:
         self._have_joined |= names
 
     def _ask_slurm(self) -> Delay:
-        """Drop the jobs that have ended, so that others are submitted, and tell of those that wait."""
+        """Ask SLURM for the workers' jobs, and return why a worker has not come yet.
+
+        Jobs that have ended are dropped, so that others are submitted. One that ended without its worker joining counts
+        as a failed start.
+        """
         submitted = {job.job_id: name for name, job in dict(self._cluster.workers).items() if job.job_id}
         try:
             jobs = slurm_jobs(submitted)
@@ -123,10 +127,12 @@ class _Keeper:
         return Delay(self._last_failure if self._failed_starts else "")
 
     def _note_failed_start(self, reason: str) -> None:
+        """Count a worker that failed to start, and remember why."""
         self._failed_starts += 1
         self._last_failure = reason
 
     def _drop(self, names: list[Any]) -> None:
+        """Remove these workers from the cluster, which cancels their jobs."""
         if names:
             self._cluster.sync(self._cluster.scale_down, names)
 
@@ -171,8 +177,12 @@ def _require_privacy(address: str, compute: ComputeConfig) -> None:
     )
 
 
-def _keep(flow: Connection, compute: ComputeConfig, shared: Path, request: SizeRequest) -> None:
-    """Run the cluster until the flow hangs up. Its jobs read their keys from a folder in `shared`."""
+def _run_cluster(flow: Connection, compute: ComputeConfig, shared: Path, request: SizeRequest) -> None:
+    """Start the cluster, and keep it at the size that the flow asks for over `flow`, until that connection closes.
+
+    The flow is sent the scheduler's address, and then each new reason for a delay. The workers read their keys from a
+    folder in `shared`.
+    """
     assert compute.cluster is not None
     with blaming(f"compute.cluster.class is {compute.cluster.class_name!r}, which cannot be imported", "Install it"):
         factory = resolve_name(compute.cluster.class_name)
@@ -204,7 +214,7 @@ def main() -> None:
         sys.path[:] = flow.recv()
         compute, shared, request = flow.recv()
         try:
-            _keep(flow, compute, shared, request)
+            _run_cluster(flow, compute, shared, request)
         except InputError as error:
             flow.send(InputError(without_options(str(error), compute.cluster.options)))
     except (EOFError, ConnectionError, KeyboardInterrupt):

@@ -48,7 +48,7 @@ def without_options(text: str, options: dict[str, Any]) -> str:
 
 
 def _pieces_of(value: Any) -> set[str]:
-    """Collect each text within a value, and each of its words, since a shell may show one alone."""
+    """Collect the strings in an option's value, and their words, that are long enough to be a secret."""
     if isinstance(value, dict):
         return _pieces_of(list(value.values()))
     if isinstance(value, list):

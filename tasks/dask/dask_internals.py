@@ -70,6 +70,7 @@ def restart_worker(client: Client, address: str) -> None:
     """Have a worker's nanny replace it, without waiting. A worker with no nanny is taken off the cluster."""
 
     async def restart() -> None:
+        """Ask the scheduler to restart the worker, and only log a failure."""
         try:
             assert client.scheduler is not None
             await client.scheduler.restart_workers(
@@ -100,6 +101,7 @@ async def nanny_log(client: Client, nanny: str) -> list[str]:
 
 
 def _scheduler_of(client: Client) -> Any:
+    """Return the client's connection to its scheduler, or raise ConnectionError if it has none."""
     if client.scheduler is None:
         raise ConnectionError(f"The client is {client.status}")
     return client.scheduler

@@ -72,23 +72,30 @@ class DaskEngine:
             return result
 
     def workers(self, most: int | None = None, favoured: Collection[Worker] = ()) -> list[Worker]:
+        """List the usable workers, or the `most` that are least busy. The first call starts the cluster."""
         return self._open_pool().workers(most, favoured)
 
     def release(self, run: Store) -> None:
+        """Have every worker free the tensors that it keeps for a run."""
         if self._pool:
             self._pool.tell_all(partial(resident.release, run))
 
     def replace(self, worker: Worker, reason: str) -> None:
+        """Give a stuck worker up and have it restarted, which ends its job."""
         self._open_pool().replace(worker, reason)
 
     def close(self) -> None:
+        """Refuse further jobs, and close the pool of workers if one was started."""
         with self._lock:
             self._is_closed = True
         if self._pool:
             self._pool.close()
 
     def _loss_error(self, news: str, cause: str, job: object, wanted: Worker | None) -> ShardfitError:
-        """Make the error for a lost worker. A job that needed that very worker is not tried on another."""
+        """Make the error for a lost worker, from `news` of its loss and a sentence on the `cause`.
+
+        It is a WorkerLostError, which is retried, unless the job needed that very worker.
+        """
         if wanted and wanted.is_strict:
             return LostPeerError(f"{news}.{cause}")
         self._notify(f"{news}, and left {job} undone.{cause}")

@@ -62,9 +62,9 @@ def inspect_worker(config: EngineConfig, device: torch.device) -> Inspection:
 
 
 def objection_to(findings: Inspection, config: EngineConfig, device: str | None) -> str | None:
-    """Say why the worker cannot be used and what to do, as the end of a sentence, or return None if it can.
+    """Say why an inspected worker cannot be used and what to do, as the end of a sentence, or return None if it can.
 
-    `device` is that of the earlier workers.
+    `device` is that of the earlier workers. The file that the worker left in the store is deleted.
     """
     is_shared = _shared_folder(config).exists(findings.probe)
     _shared_folder(config).delete([findings.probe])

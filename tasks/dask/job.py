@@ -40,6 +40,7 @@ def _run_on_worker(work: Work[Job, Result], job: Job, compute: ComputeConfig, de
     """Run the job under its deadline, and let it stop once the flow has released its task."""
 
     def timed(job: Job, device: torch.device) -> Result:
+        """Do the work, and end this process if it passes the deadline."""
         with _ending_this_process_after(deadline):
             return work(job, device)
 

@@ -75,7 +75,7 @@ class Member:
         return self.is_fit and self.is_taking_work and not self.fate and self.client.status == "running"
 
     def cause_of_death(self) -> str | None:
-        """Ask its nanny and the scheduler why it ended."""
+        """Ask why the worker ended, of the scheduler and of its nanny, the Dask process that started it."""
         has_told_pid = self.pid.done() and not self.pid.cancelled() and not self.pid.exception()
         pid = self.pid.result() if has_told_pid else None
         return cause_of_death(self.client, WorkerProcess(self.worker.address, self.nanny, pid, self.first_seen))

@@ -28,6 +28,7 @@ class OwnCluster:
     """
 
     def __init__(self, compute: ComputeConfig, most: int) -> None:
+        """Start the keeper, the process that owns the cluster, and ask it for `most` workers."""
         self.delay = Delay()
         self.size = most
         self._most = most
@@ -47,6 +48,7 @@ class OwnCluster:
 
     @property
     def is_running(self) -> bool:
+        """Whether the process that owns the cluster is still alive."""
         return self._process.poll() is None
 
     def started(self, is_cancelled: Callable[[], bool]) -> Started | None:
@@ -63,7 +65,7 @@ class OwnCluster:
         return answer
 
     def plan(self, members: Collection[Member], demand: int) -> tuple[int, list[Member]]:
-        """Return how many workers to have, and the idle ones that are too many."""
+        """Return how many workers to have for a `demand` of so many jobs at once, and the idle ones to let go."""
         present = [each for each in members if not each.fate]
         idle = [each for each in present if each.is_usable and not each.is_busy]
         if not idle:
@@ -76,7 +78,7 @@ class OwnCluster:
         return size, idle[: max(len(present) - size, 0)]
 
     def _size_for(self, demand: int) -> int:
-        """Note how many workers could be used now, and return how many to have."""
+        """Note the present demand for workers, and return its recent peak, from 1 up to the most that are allowed."""
         now = time.monotonic()
         self._demands.append((now, demand))
         while self._demands[0][0] < now - _SPARE_SECONDS:
@@ -85,7 +87,10 @@ class OwnCluster:
         return min(max(recent_peak, 1), self._most)
 
     def resize(self, size: int, let_go: Collection[str]) -> None:
-        """Pass a change on, and take in what the keeper has said. It raises ConnectionError if that is gone."""
+        """Send the cluster's process a new size and the workers to let go, and read its latest reason for any delay.
+
+        Raise ConnectionError if that process is gone.
+        """
         if size != self.size or let_go:
             self._keeper.send(SizeRequest(size, let_go))
             self.size = size
@@ -96,7 +101,7 @@ class OwnCluster:
             raise ConnectionError("The cluster's process has ended.") from error
 
     def close(self) -> None:
-        """Wait until its jobs are cancelled. If that is slow, it goes on by itself."""
+        """Tell the cluster's process to cancel its jobs, and wait for that. If it is slow, it goes on by itself."""
         self._keeper.close()
         deadline = time.monotonic() + _CLOSE_SECONDS
         while self.is_running and time.monotonic() < deadline:

@@ -55,6 +55,7 @@ def run_on(client: Client, address: str, function: Callable[[], Answer]) -> conc
     """Call a function on a worker, beside any job that it has."""
 
     async def ask() -> Any:
+        """Run the function on the worker, and return its answer."""
         # On its own loop, a client answers with a coroutine.
         return (await client.run(function, workers=[address]))[address]
 
@@ -65,6 +66,7 @@ def fetch(client: Client, task: "Future[Any]") -> concurrent.futures.Future[Any]
     """Fetch a task's result, as a future that can be waited for in slices without breaking off the transfer."""
 
     async def gather() -> Any:
+        """Fetch the task's result. A broken transfer raises CommClosedError, to tell it from the job's own OSError."""
         try:
             return await client.gather(task, asynchronous=True)
         except OSError as error:

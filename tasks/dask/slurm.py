@@ -49,6 +49,7 @@ class SlurmJob:
 
     @property
     def will_never_start(self) -> bool:
+        """Whether the job waits for a reason that cannot pass, such as a limit that it exceeds."""
         return self.state == "PENDING" and self.reason.endswith(_LASTING)
 
 

@@ -49,6 +49,7 @@ class WorkerPool:
     """
 
     def __init__(self, config: EngineConfig, compute: ComputeConfig, notify: Notify) -> None:
+        """Start the thread that opens the cluster and follows its workers. `notify` is told of trouble with them."""
         self._config = config
         self._compute = compute
         self._notify = notify
@@ -73,13 +74,13 @@ class WorkerPool:
         preference = self._preference(favoured)
         with self._changed:
             self._demand = max(self._demand, most or 0)
-            usable = self._usable()
+            usable = self._wait_for_usable()
             chosen = {member.worker for member in sorted(usable, key=preference)[:most]}
             return [member.worker for member in usable if member.worker in chosen]
 
     @contextmanager
     def lending(self, wanted: Worker | None) -> Iterator[Member]:
-        """Wait for a free worker, and keep it for one job."""
+        """Wait for a free worker, the `wanted` one if that is still there, and reserve it during the block."""
         with self._changed:
             self._jobs += 1
             self._demand = max(self._demand, self._jobs)
@@ -99,7 +100,7 @@ class WorkerPool:
         preference = self._preference()
         with self._changed:
             while True:
-                usable = self._usable()
+                usable = self._wait_for_usable()
                 matching = [each for each in usable if wanted and each.worker.address == wanted.address]
                 if wanted and wanted.is_strict and not matching:
                     raise LinkError(f"The worker at {wanted.address} is gone.")
@@ -113,7 +114,7 @@ class WorkerPool:
         return member
 
     def replace(self, worker: Worker, reason: str) -> None:
-        """Give a worker up for this reason, and have its nanny restart it."""
+        """Give a worker up for this reason, and have it restarted by its nanny, the Dask process that started it."""
         member = self._members.get(worker.address)
         if member and not member.fate:
             member.fate = f"{reason}, so it is being replaced"
@@ -126,13 +127,14 @@ class WorkerPool:
         concurrent.futures.wait([run_on(each.client, each.worker.address, function) for each in usable], _POLL_SECONDS)
 
     def forget(self, member: Member, fate: str) -> None:
-        """Take a worker out of the pool, with this fate unless it already has one."""
+        """Take a worker out of the pool. `fate` says how it was lost, unless that is known already."""
         with self._changed:
             member.fate = member.fate or fate
             if self._members.get(member.worker.address) is member:
                 del self._members[member.worker.address]
 
     def close(self) -> None:
+        """Stop following the workers, and wait while any cluster that this run started is closed."""
         self._is_closed = True
         self._wake.set()
         # A scheduler that does not answer must not hold up a stop. Local workers are always waited for.
@@ -145,7 +147,7 @@ class WorkerPool:
         others = {each.worker.address: jobs.get(each.worker.address, 0) for each in free}
         return lambda member: (others.get(member.worker.address, 0), member.worker not in favoured, -member.last_used)
 
-    def _usable(self) -> list[Member]:
+    def _wait_for_usable(self) -> list[Member]:
         """Wait for at least one usable worker, and return all, with shorter names first so that 10 follows 9.
 
         The caller holds `_changed`.
@@ -165,10 +167,11 @@ class WorkerPool:
 
     @property
     def _wait_minutes(self) -> float:
+        """How long the run may be without any worker before it fails."""
         return self._compute.cluster.wait_minutes if self._compute.cluster else _LONGEST_WAIT_MINUTES
 
     def _explain_wait(self, seconds: float) -> None:
-        """Say why there is no worker, and raise if none will come."""
+        """Tell the user why there is no worker after so many `seconds`, and raise if none will come or time is up."""
         delay = self._own.delay if self._own else Delay()
         is_one_coming = any(each.inspection for each in self._members.values())
         if delay.is_hopeless and not is_one_coming:
@@ -199,6 +202,7 @@ class WorkerPool:
             self.forget(member, "was cut off")
 
     def _follow_local_cluster(self) -> None:
+        """Start workers on this machine, and keep track of them until the pool is closed."""
         with local_cluster(self._config) as cluster:
             while not self._is_closed:
                 self._follow(cluster.scheduler_address, cluster.security)
@@ -334,7 +338,10 @@ class WorkerPool:
         member.is_fit = not objection
 
     def _turn_away(self, member: Member, objection: str) -> None:
-        """Tell of an unfit worker, or fail if it is among the first or no better one can come."""
+        """Tell the user that a worker failed its inspection.
+
+        Raise if it is among the first, or no better one can come.
+        """
         if not self._is_open:
             raise InputError(f"compute.address: the worker {member} {objection}")
         # The run's own workers are alike, so waiting for another would not help.
@@ -354,6 +361,7 @@ class WorkerPool:
             member.silent_seconds += seconds
 
     def _say_once(self, text: str) -> None:
+        """Tell the user this text, unless it has been said before."""
         if text not in self._said:
             self._said.add(text)
             self._notify(text)

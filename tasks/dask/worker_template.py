@@ -64,6 +64,7 @@ class _Template:
 
     @staticmethod
     def _start() -> None:
+        """Start the forkserver, with PyTorch preloaded and the environment that Dask would give a worker."""
         forkserver.set_forkserver_preload(["shardfit.tasks.dask.template_setup"])
         unset = {name: value for name, value in _DASKS_DEFAULTS.items() if name not in os.environ}
         # The safe path keeps a file in the user's folder from standing in for a library.
