@@ -44,13 +44,13 @@ class Ancestor:
 
     @property
     def name(self) -> str:
-        """The name of its rows, or else the fingerprint of its prepared data."""
+        """The name of the model's stored rows, or else the fingerprint of its prepared data, or else empty."""
         if self.rows:
             return self.rows.name
         return self.prepared.fingerprint if self.prepared else ""
 
     def owns(self, damage: DamageError) -> bool:
-        """Whether the damaged file is part of its rows or its prepared data."""
+        """Whether the damaged file is part of this earlier model's rows or prepared data."""
         is_prepared = self.prepared is not None and damage.folder == str(self.prepared.folder)
         return is_prepared or (self.rows is not None and self.rows.owns(damage))
 
@@ -89,7 +89,7 @@ class Champion:
         return cls(registered.folder, version, stored, tasks, dev_scores, identity)
 
     def require_comparable(self, config: Config) -> None:
-        """Refuse a challenger that it cannot be compared with."""
+        """Refuse a config whose tasks or factory differ so much that this champion cannot be compared with it."""
         types = self.stored.task_types
         with for_the_champion():
             retyped = [name for name in config.tasks if name in types and name not in self.tasks]
@@ -107,9 +107,10 @@ class Champion:
                 raise InputError(f"It was built by {factory!r}, which model.factory no longer names.")
 
     def new_rows(self, task: str, rows: int, metrics: Metrics, errors: Metrics, targets: int) -> NewRows:
-        """Set its metrics on the rows that came after it beside those on its own dev rows.
+        """Record the champion's `metrics` on rows that came after its training, beside its own dev scores.
 
-        `errors` are the standard errors of the former, on so many `targets`. The dev rows are taken to vary as much.
+        `errors` are the standard errors of `metrics`, measured on so many `targets`. They are widened to those of the
+        difference from the dev scores, which are taken to vary as much.
         """
         on_dev = self.dev_scores_at_promotion.get(task)
         dev_targets = on_dev.rows if on_dev else targets
@@ -122,14 +123,14 @@ class Champion:
         )
 
     def profiles(self) -> dict[str, Profile]:
-        """Read the profiles of its training data, under the challenger's names for the tasks."""
+        """Read the profiles of the champion's training data, under the challenger's names for the tasks."""
         stored = read_profiles(self.folder)
         return {new: stored[old.task] for new, old in self.tasks.items() if old.task in stored}
 
 
 @contextmanager
 def for_the_champion() -> Iterator[None]:
-    """Report bad input within it as input that the champion cannot take."""
+    """Reword an `InputError` within the block, to say that it is the champion which cannot take the data."""
     try:
         yield
     except InputError as error:
@@ -140,7 +141,7 @@ def for_the_champion() -> Iterator[None]:
 
 
 def starting_tasks(config: Config) -> dict[str, Ancestor]:
-    """Find for each task the task of model.init_from that may have had its rows."""
+    """Find, for each task, the task of model.init_from whose rows it may share. Without init_from there is none."""
     parent = parent_model(config)
     if parent is None:
         return {}

@@ -35,7 +35,7 @@ class RowsJob(Protocol):
         """Make the rows and store them."""
 
     def withdraw(self) -> None:
-        """Make its rows, and those that they come from, count as not stored."""
+        """Make the job's rows, and those that they come from, count as not stored, so that they are made again."""
 
 
 @dataclass(frozen=True)
@@ -65,14 +65,14 @@ class ReadJob:
         task = config.tasks[self.task]
         if task.window or task.fixed_half_life:
             described.append([task.window, task.fixed_half_life, task.can_weigh_rows])
-        if self._updated:
-            described.append({"is_refit": self._updated.is_refit})
+        if self._champion_to_update:
+            described.append({"is_refit": self._champion_to_update.is_refit})
         name = digest(described)
         return KeyedRows(Store(config.store) / config.name, NIGHTLY + name if self.is_nightly else name)
 
     @property
-    def _updated(self) -> Ancestor | None:
-        """The champion, if tonight may update it."""
+    def _champion_to_update(self) -> Ancestor | None:
+        """The champion, if tonight may train it further by an incremental update."""
         return self.champion if self.kind.config.retrain.incremental and not self.is_ignored else None
 
     def store(self) -> None:
@@ -86,10 +86,11 @@ class ReadJob:
         return self._store()
 
     def withdraw(self) -> None:
+        """Make the rows count as not stored, so that they are read again."""
         self.rows.withdraw()
 
     def _store(self) -> None:
-        """Read tonight's rows, pair them with the earlier models', and store their keys and sides."""
+        """Read tonight's rows, pair them with the earlier models', and store their keys and which are held out."""
         found = self.kind.find_rows(self.task, None if self.is_ignored else self.champion)
         champion = self._open(self.champion, found)
         start = self._open(self.start, found)
@@ -100,8 +101,8 @@ class ReadJob:
             )
             found = replace(found, notices=[*found.notices, notice])
         learnt = None
-        if champion and self._updated:
-            learnt = champion.lineage.learnt_keys(is_refit=self._updated.is_refit)
+        if champion and self._champion_to_update:
+            learnt = champion.lineage.learnt_keys(is_refit=self._champion_to_update.is_refit)
         keying = Keying(
             task=self.kind.config.tasks[self.task],
             key=f"tasks.{self.task}",
@@ -144,9 +145,11 @@ class _Variant:
 
     @property
     def rows(self) -> KeyedRows:
+        """Where the rows with the other marks are stored. Each subclass names its own place."""
         raise NotImplementedError
 
     def withdraw(self) -> None:
+        """Make these rows and those of the base job count as not stored, so that both are made again."""
         self.rows.withdraw()
         self.base.withdraw()
 
@@ -157,9 +160,11 @@ class RefitJob(_Variant):
 
     @property
     def rows(self) -> KeyedRows:
+        """Where the rows for a refit, which trains on the dev rows too, are stored."""
         return self.base.rows.variant("refit")
 
     def store(self) -> None:
+        """Store the base job's rows if need be, and then a variant in which the dev rows are trained on."""
         store_rows(self.base)
         store_for_refit(self.base.rows, self.rows)
 
@@ -172,9 +177,11 @@ class WarmStartJob(_Variant):
 
     @property
     def rows(self) -> KeyedRows:
+        """Where the rows for training that starts from the champion's weights are stored."""
         return self.base.rows.variant("warm")
 
     def store(self) -> None:
+        """Store the base job's rows if need be, and then a variant for starting from the champion's weights."""
         store_rows(self.base)
         store_for_warm_start(self.base.rows, self.champion.rows, self.rows)
 
@@ -188,9 +195,11 @@ class UpdateJob(_Variant):
 
     @property
     def rows(self) -> KeyedRows:
+        """Where the rows for an incremental update under this seed are stored."""
         return self.base.rows.variant(f"update-{self.seed}")
 
     def store(self) -> None:
+        """Store the base job's rows if need be, and then a variant for an update, by what the champion has learnt."""
         store_rows(self.base)
         earlier = self.champion.rows
         assert earlier is not None
@@ -199,7 +208,7 @@ class UpdateJob(_Variant):
 
 
 def rows_for_training(kind: Kind) -> dict[str, RowsJob]:
-    """Make each task's job for a run that has no champion."""
+    """Make the job that reads each task's rows, for a run that has no champion."""
     starts = starting_tasks(kind.config)
     return {task: ReadJob(kind, task, starts.get(task)) for task in kind.config.tasks}
 
@@ -212,7 +221,7 @@ def has_rows(job: RowsJob) -> bool:
 
 
 def store_rows(job: RowsJob, device: torch.device | None = None) -> None:
-    """Run the job, unless its rows are stored already."""
+    """Run the job, unless its rows are stored already. `device` is unused, but workers pass one to every job."""
     if not has_rows(job):
         job.store()
 
@@ -229,13 +238,16 @@ class PrepareJob:
         return self.task
 
     def data(self) -> TaskData:
-        """Locate the prepared data. Until the rows are stored, the files and settings alone give the place."""
+        """Locate the task's prepared data, whether or not it exists yet.
+
+        Once the rows are stored, what earlier nights decided about them has a part in its name.
+        """
         split = self.source.rows.index().past if has_rows(self.source) else None
         return self.kind.locate(self.task, split)
 
 
 def prepare(job: PrepareJob, device: torch.device = _CPU) -> None:
-    """Store the rows and then their prepared data, as far as either is missing."""
+    """Store the rows and then their prepared data, as far as either is missing. Damaged rows are made again."""
     try:
         _prepare(job, device)
     except DamageError as damage:
@@ -278,10 +290,11 @@ class CompareJob:
 
 
 def compare_models(job: CompareJob, device: torch.device) -> Comparison:
+    """On a worker, score the challenger and the champion for the gate."""
     return job.night.kind.compare(job.night, job.review, job.challenger, device)
 
 
 def keep_reference_rows(night: Night, device: torch.device) -> None:
-    """Store each task's reference rows, on which later challengers are compared with this one."""
+    """Store the rows of each task that no run trains on, to compare later challengers with this one."""
     for task, rows in night.rows.items():
         night.kind.keep_reference_rows(task, rows)

@@ -46,7 +46,11 @@ class Night:
         return ", ".join(self.rows)
 
     def later_marks(self, task: str) -> DiskArray | None:
-        """Return a task's marks, cleared on the rows that the held night had, or None if no night is held."""
+        """Return the marks of a task's rows, cleared on those that an earlier, held night already had.
+
+        A night is held when its decision waits for later rows to confirm a drift. Return None if there is no such
+        night.
+        """
         if task not in self.held_rows:
             return None
         rows = self.rows[task]
@@ -93,7 +97,8 @@ class Kind(Protocol):
     unit: ClassVar[str]
 
     @property
-    def config(self) -> Config: ...
+    def config(self) -> Config:
+        """The config that these tasks come from."""
 
     @classmethod
     def find(cls, config: Config) -> Self:
@@ -121,7 +126,7 @@ class Kind(Protocol):
         """Return a JSON value that changes with the model's settings, its code, or the files that it depends on."""
 
     def describe_rows(self, task: str) -> object:
-        """Return a JSON value of all that decides a task's rows, keys and sides, apart from earlier models."""
+        """Return a JSON value of all that decides a task's rows and which are held out, apart from earlier models."""
 
     def find_rows(self, task: str, champion: Ancestor | None) -> FoundRows:
         """On a worker, read a task's rows."""
@@ -130,7 +135,10 @@ class Kind(Protocol):
         """On a worker, open an earlier model's rows, or return None if they cannot be set beside tonight's."""
 
     def locate(self, task: str, split: str | None) -> TaskData:
-        """Locate the prepared data of the rows whose index has this `split`, whether or not it exists yet."""
+        """Locate a task's prepared data, whether or not it exists yet.
+
+        `split` is a hash of what earlier nights decided about its rows, or None if they decided nothing.
+        """
 
     def prepare(self, task: str, rows: KeyedRows, data: TaskData, device: torch.device) -> None:
         """On a worker, make the rows ready for training."""
@@ -139,7 +147,7 @@ class Kind(Protocol):
         """List what the user should know about a task's files."""
 
     def identify_model(self, data: Mapping[str, TaskData]) -> dict[str, Any]:
-        """Return the model's part in the name of a run."""
+        """Return the JSON values that describe the model in the hash that names a run."""
 
     def spec(self, data: Mapping[str, TaskData], blocks: Store, refit: Refit | None) -> RunSpec:
         """Make the spec of a run on this prepared data, which writes its weights to `blocks`."""
@@ -151,4 +159,4 @@ class Kind(Protocol):
         """On a worker, score both models for the gate."""
 
     def keep_reference_rows(self, task: str, rows: KeyedRows) -> None:
-        """On a worker, store the rows that are marked as reference rows."""
+        """On a worker, store the rows that no run trains on, to compare later challengers with this one."""

@@ -83,6 +83,7 @@ def _error_lines(figure: Figure, nights: Sequence[ReplayedNight], task: str, met
     """Draw the error by night: as served, when never retraining, and when promoting every challenger."""
 
     def errors(scores: list[dict[str, Metrics]]) -> list[float]:
+        """Give the task's error on each night, with NaN where it has none, which leaves a gap in the line."""
         found = (error_in(each, task, metric) for each in scores)
         return [math.nan if error is None else error for error in found]
 
@@ -112,6 +113,7 @@ def _error_lines(figure: Figure, nights: Sequence[ReplayedNight], task: str, met
 
 
 def _label_axes(axes: Axes, nights: Sequence[ReplayedNight], metric: str) -> None:
+    """Label a few of the nights by where their data ends, and name the error on the vertical axis."""
     labelled = nights[:: math.ceil(len(nights) / _MOST_TICKS)]
     axes.set_xticks([night.number for night in labelled], [shortened(night.until, 18) for night in labelled])
     axes.set_ylabel(f"{shortened(error_title(metric))} on the next rows")

@@ -25,10 +25,12 @@ class MetricPair:
 
     @property
     def change(self) -> str:
+        """The value less the reference, as text with any interval. Empty if there is no reference."""
         return "" if self.reference is None else difference(self.value - self.reference, self.interval)
 
     @property
     def verdict(self) -> str:
+        """`better` or `worse` if the whole interval of the difference says so, and else empty."""
         return "" if self.reference is None else verdict_on(self.metric, self.interval, self.directions)
 
 

@@ -39,12 +39,14 @@ def _dev_curves(epochs: Sequence[EpochEnd]) -> Iterator[tuple[str, dict[int, flo
     """Yield the title and the values by epoch of each task's dev loss and main metric."""
     tasks = epochs[-1].dev
     for task, metrics in tasks.items():
-        for name in [name for name in metrics if name in ("loss", headline_of(metrics))]:
+        drawn = [name for name in metrics if name in ("loss", headline_of(metrics))]
+        for name in drawn:
             title = f"{shortened(task)}: dev {name}" if len(tasks) > 1 else f"dev {name}"
             yield title, {end.epoch: end.dev[task][name] for end in epochs if name in end.dev.get(task, {})}
 
 
 def _plot_by_epoch(axes: Axes, title: str, values: dict[int, float], saved: int) -> None:
+    """Draw one value by epoch, with a dashed line at the `saved` epoch."""
     axes.plot(list(values), list(values.values()), color=OWN, marker="o", markersize=3, label="by epoch")
     axes.axvline(saved, color=ACCENT, linestyle="--", linewidth=1, label="saved")
     axes.set(title=title, xlabel="epoch")
@@ -75,7 +77,10 @@ def timeline(figure: Figure, rounds: Sequence[RoundEnd]) -> None:
 
 
 def _without_pauses(stints: Sequence[Stint]) -> tuple[list[float], list[float]]:
-    """Cut out the long pauses, as before a resume. Return when each stint then starts, and where the cuts are."""
+    """Cut the long pauses, as before a resume, out of a timeline of `stints`, each a worker's time on one shard.
+
+    Return when each stint then starts, and where the cuts are, in seconds.
+    """
     longest_gap = max(_LEAST_PAUSE_SECONDS, _LEAST_PAUSE_IN_SHARDS * median(stint.seconds for stint in stints))
     origin = stints[0].began
     busy_until = origin

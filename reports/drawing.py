@@ -43,6 +43,7 @@ def chart(draw: Callable[Concatenate[Figure, Parameters], None]) -> Callable[Par
 
     @wraps(draw)
     def as_svg(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Markup:
+        """Draw on a new figure in the reports' style, and return it as an svg element."""
         with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
             # Matplotlib's own font only measures the text.
             warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
@@ -53,7 +54,8 @@ def chart(draw: Callable[Concatenate[Figure, Parameters], None]) -> Callable[Par
                 _shorten_large_numbers(axes.xaxis)
                 _shorten_large_numbers(axes.yaxis)
             figure.savefig(text, format="svg", dpi=150, metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
-        return Markup(text.getvalue()[text.getvalue().index("<svg") :])
+        document = text.getvalue()
+        return Markup(document[document.index("<svg") :])
 
     return as_svg
 
@@ -70,6 +72,7 @@ def _shorten_large_numbers(axis: Axis) -> None:
 
 
 def _in_units_of(size: float, suffix: str, value: float, _place: int) -> str:
+    """Write a tick's value in units of `size`, such as 250k. Matplotlib also passes the tick's place."""
     return f"{value / size:,.10g}{suffix}" if value else "0"
 
 

@@ -43,7 +43,7 @@ def shifts_between(before: Profile, now: Profile) -> list[Shift]:
 
 @chart
 def distributions(figure: Figure, shifts: Sequence[Shift], subject: str) -> None:
-    """Draw each column before and now. `subject` names the rows of now."""
+    """Draw a panel for each column, as distributed in the champion's rows and in those that `subject` names."""
     rows = math.ceil(len(shifts) / _PANELS_PER_ROW)
     figure.set_size_inches(WIDTH, 0.3 + 1.9 * rows)
     for place, shift in enumerate(shifts):
@@ -58,6 +58,7 @@ def distributions(figure: Figure, shifts: Sequence[Shift], subject: str) -> None
 
 
 def _draw_shares(axes: Axes, shift: Shift) -> None:
+    """Draw bars for the shares, before and now, of the categories whose share has changed most."""
     before = shift.before.shares
     now = shift.now.shares
     by_change = sorted(now | before, key=lambda level: -abs(now.get(level, 0) - before.get(level, 0)))
@@ -71,6 +72,7 @@ def _draw_shares(axes: Axes, shift: Shift) -> None:
 
 
 def _draw_quantiles(axes: Axes, shift: Shift) -> None:
+    """Draw the cumulative distribution of a numeric column, before and now."""
     for quantiles, colour, width in [(shift.before.quantiles, OTHER, 3), (shift.now.quantiles, OWN, 1.2)]:
         axes.plot(quantiles, (np.arange(len(quantiles)) + 0.5) / max(len(quantiles), 1), color=colour, linewidth=width)
     axes.set(ylabel="rows below", ylim=(0, 1))

@@ -77,6 +77,7 @@ def confusion_counts(mistakes: Errors, labels: Sequence[str]) -> tuple[list[str]
 
 @chart
 def confusion_matrix(figure: Figure, mistakes: Errors, labels: Sequence[str]) -> None:
+    """Draw the counts of actual against predicted labels, shaded by their share of each actual label."""
     names, rows = confusion_counts(mistakes, labels)
     names = list(map(shortened, names))
     counts = np.array(rows)
@@ -100,6 +101,7 @@ def confusion_matrix(figure: Figure, mistakes: Errors, labels: Sequence[str]) ->
 
 @chart
 def residuals(figure: Figure, mistakes: Errors) -> None:
+    """Draw a regression's errors in three panels: predicted against actual, residuals, and their histogram."""
     actual, predicted = np.array(mistakes.pairs).T
     figure.set_size_inches(WIDTH, 2.9)
     against, spread, histogram = figure.subplots(1, 3)
@@ -116,6 +118,7 @@ def residuals(figure: Figure, mistakes: Errors) -> None:
 
 
 def _name_of(label: int, labels: Sequence[str]) -> str:
+    """Give the name of the label with this number."""
     if label == _UNSEEN:
         return "(not in training)"
     # A module of the user's own has only the numbers of its classes.

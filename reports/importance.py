@@ -29,7 +29,7 @@ Explain = Callable[[ExplainJob], Explanation]
 def explanations(
     config: Config, run: RunHistory, epoch: int, schemas: Mapping[str, TaskSchema], explain: Explain
 ) -> dict[str, Explanation | str]:
-    """Measure importance for each table that has dev rows, or say why that cannot be done."""
+    """Measure how much each column matters, for each table task that has dev rows, or say why that cannot be done."""
     tables = {task: each.features for task, each in schemas.items() if isinstance(each.features, Features)}
     found: dict[str, Explanation | str] = {}
     for task, features in tables.items():
@@ -45,6 +45,7 @@ def explanations(
 def _explanation(
     config: Config, run: RunHistory, epoch: int, task: str, columns: int, explain: Explain
 ) -> Explanation | str:
+    """Measure how much each of one task's `columns` matters to the model of this epoch, or say why it is not done."""
     prepared = prepared_of(run, task)
     trained = run.start.identity["model"]
     if columns > _MOST_COLUMNS:
@@ -53,7 +54,8 @@ def _explanation(
     if trained.get("factory") and code != describe_code(config):
         return "model.factory has changed since the run."
     model = ModelAddress(run.model_folder(epoch), config.model.factory, config.model.import_path)
-    return explain(ExplainJob(model, task, prepared, min(_MOST_ROWS, _ROWS_IN_ALL // (columns * _REPEATS)), _REPEATS))
+    rows = min(_MOST_ROWS, _ROWS_IN_ALL // (columns * _REPEATS))
+    return explain(ExplainJob(model, task, prepared, rows, _REPEATS))
 
 
 @chart

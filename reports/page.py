@@ -162,6 +162,7 @@ def _segment_metric(config: Config, segment: JudgedSegment) -> str:
 
 
 def _needs_refit(prepared: Prepared) -> bool:
+    """Whether a task's prepared data is still there, and asks for a second training that includes the dev rows."""
     return prepared.exists() and prepared.needs_refit
 
 
@@ -201,6 +202,7 @@ def _calibrations(run: RunHistory, epoch: int, targets: Mapping[str, Target]) ->
 
 
 def _parts_of_dates(schema: TaskSchema | None) -> set[str]:
+    """Name the inputs that are derived from a table's date columns, such as the weekday."""
     if schema is None or not isinstance(schema.features, Features):
         return set()
     return {part for date in schema.features.readings.dates for part in date.parts}

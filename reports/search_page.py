@@ -13,7 +13,8 @@ from shardfit.storage.runs.results import TuneResult
 def render_search(config: Config, name: str, space: Mapping[str, Dimension], result: TuneResult) -> str:
     """Render a search's page. `result` still has the report of the best trial's run."""
     metric = config.training.monitor or SKILL
-    sign = -1 if is_lower_better(split_metric(metric, config.tasks)[1], config.training.directions) else 1
+    _, metric_name = split_metric(metric, config.tasks)
+    sign = -1 if is_lower_better(metric_name, config.training.directions) else 1
     scores = trials.TrialScores(result.trials, result.best_trial, metric, sign)
     rows = []
     for task, splits in result.metrics.items():

@@ -22,11 +22,12 @@ def error_in(scores: Mapping[str, Metrics], task: str, metric: str) -> float | N
 
 
 def error_title(metric: str) -> str:
+    """Name the error that `error_in` makes of a metric, such as `1 - accuracy`."""
     return metric if is_lower_better(metric) else f"1 - {metric}"
 
 
 def summarize_errors(config: Config, nights: Sequence[ReplayedNight]) -> dict[str, ErrorSummary]:
-    """Sum up each task that was scored on some night."""
+    """Average each task's errors over a backtest's nights. A task that was never scored is left out."""
     summaries = {}
     for task in config.tasks:
         metric = _metric_of(config, task, nights)
@@ -38,7 +39,11 @@ def summarize_errors(config: Config, nights: Sequence[ReplayedNight]) -> dict[st
 def summarize_side_by_side(
     config: Config, policies: Sequence[Sequence[ReplayedNight]]
 ) -> list[dict[str, ErrorSummary]]:
-    """Sum up the policies over the same nights. One that would cost the others nights of theirs gets no summary."""
+    """Average each retraining policy's errors by task, over only the nights on which all were scored.
+
+    `policies` has each one's nights. One that had its first model later than the others gets no summary, since it would
+    cost them those nights.
+    """
     summaries: list[dict[str, ErrorSummary]] = [{} for _ in policies]
     for task in config.tasks:
         metric = _metric_of(config, task, [night for nights in policies for night in nights])
@@ -59,13 +64,14 @@ def summarize_side_by_side(
 def _comparable(
     task: str, metric: str, policies: Sequence[Sequence[ReplayedNight]]
 ) -> dict[int, Sequence[ReplayedNight]]:
-    """Of the policies that were ever scored, pick those that had a model soonest, by their position."""
+    """Pick the policies that were ever scored and had the fewest nights without a model, keyed by their position."""
     scored = {position: nights for position, nights in enumerate(policies) if _summarize(task, metric, nights)}
     gaps = {position: len(_without_a_model(nights)) for position, nights in scored.items()}
     return {position: nights for position, nights in scored.items() if gaps[position] == min(gaps.values())}
 
 
 def _without_a_model(nights: Sequence[ReplayedNight]) -> list[ReplayedNight]:
+    """List the nights after which no version was in use."""
     return [night for night in nights if night.version is None]
 
 
@@ -96,7 +102,7 @@ def policy_table(policies: Sequence[PolicyResult]) -> tuple[list[str], list[list
 
 
 def _metric_of(config: Config, task: str, nights: Sequence[ReplayedNight]) -> str | None:
-    """Choose the gate's metric if it makes an error, and else the task's usual one."""
+    """Choose the metric for a task's errors in a backtest: the gate's if it makes an error, or else the usual one."""
     measured = {name: value for night in nights for name, value in night.on_next_rows.get(task, {}).items()}
     owner, _, metric = (config.retrain.metric or "").rpartition(".")
     # A module's own score may have any range, so 1 minus it is no error.
@@ -107,7 +113,10 @@ def _metric_of(config: Config, task: str, nights: Sequence[ReplayedNight]) -> st
 
 
 def _summarize(task: str, metric: str, nights: Sequence[ReplayedNight]) -> ErrorSummary | None:
-    """Average the three errors over the nights that have all three, if there are any."""
+    """Average a task's error as served, when never retraining, and when promoting every challenger.
+
+    Only the nights that have all three count. Return None if there is none.
+    """
     served = []
     never = []
     always = []

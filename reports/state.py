@@ -72,7 +72,7 @@ class State:
             is_rolled_back=number is not None and newest > number,
             is_current=is_current,
             waiting=registry.waiting() if is_current else None,
-            held_out=_held_out(config, promotion) if promotion else [],
+            held_out=_scores_at_promotion(config, promotion) if promotion else [],
             latest=_latest_scores(config, registry, decisions, promotion) if promotion else [],
         )
 
@@ -86,13 +86,17 @@ def gate_metric(config: Config, task: str, measured: Metrics) -> str:
 
 
 def champion_dev_scores(registry: Registry, decision: Decision, task: str) -> Metrics:
-    """Give the dev scores of the champion that a decision was made against. Only its promotion has its skill."""
+    """Give the dev scores of the champion that a decision was made against.
+
+    The decision has most of them. The skill comes from the record of that champion's own promotion.
+    """
     promotion = registry.promotions.get(decision.against or 0)
     found = promotion.challenger[task].metrics if promotion and task in promotion.challenger else {}
     return found | decision.champion_on_new_rows[task].promised
 
 
-def _held_out(config: Config, promotion: Decision) -> list[tuple[str, str, float]]:
+def _scores_at_promotion(config: Config, promotion: Decision) -> list[tuple[str, str, float]]:
+    """List each task with the gate's metric, and the promoted model's dev score in it."""
     scores = []
     for task, found in promotion.challenger.items():
         metric = gate_metric(config, task, found.metrics)

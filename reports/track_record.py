@@ -30,7 +30,10 @@ class TrackRecord:
 
 
 def track_records(config: Config, registry: Registry, nights: Sequence[Night]) -> list[TrackRecord]:
-    """Collect the gate's metric and the loss of each night's champion, for each task."""
+    """Collect, night by night, the champion's scores on its dev rows and on the rows that came after it.
+
+    Each task gets a record for the gate's metric, and one for its loss or RMSE.
+    """
     scored = [(number, each) for number, each in enumerate(nights, start=1) if isinstance(each, Decision)]
     newest = {task: found.metrics for _, each in scored for task, found in each.champion_on_new_rows.items()}
     records = []
@@ -55,7 +58,7 @@ def track_records(config: Config, registry: Registry, nights: Sequence[Night]) -
 
 @chart
 def track_record_lines(figure: Figure, records: Sequence[TrackRecord]) -> None:
-    """Draw a panel for each record."""
+    """Draw a panel for each metric, with the champion's score by night on its dev rows and on later rows."""
     rows = math.ceil(len(records) / _PANELS_PER_ROW)
     figure.set_size_inches(WIDTH, 0.3 + 2.2 * rows)
     for place, record in enumerate(records):

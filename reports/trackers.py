@@ -31,7 +31,8 @@ class Tracker(Protocol):
     def log_epochs(self, run: str, epochs: Sequence[EpochEnd]) -> None:
         """Log those of all epochs so far that the service lacks."""
 
-    def finish(self, result: TrainResult) -> None: ...
+    def finish(self, result: TrainResult) -> None:
+        """Log the test scores, and close the run."""
 
 
 class Trackers:
@@ -41,6 +42,7 @@ class Trackers:
     """
 
     def __init__(self, config: Config) -> None:
+        """Set up a thread for each tracker that the config names."""
         kinds: dict[str, Callable[[Config], Tracker]] = {"mlflow": MLflowRun, "tensorboard": _TensorBoard}
         self._threads: list[_TrackerThread] = []
         for key, kind in kinds.items():
@@ -48,6 +50,7 @@ class Trackers:
                 self._threads.append(_TrackerThread(key, place, kind(config)))
 
     def log_epochs(self, run: RunHistory) -> None:
+        """Have each tracker log the run's epochs so far, without waiting for it."""
         epochs = run.epochs
         for thread in self._threads:
             thread.send(lambda tracker: tracker.log_epochs(run.name, epochs))
@@ -74,6 +77,7 @@ class _TrackerThread:
         self._thread = threading.Thread(target=self._deliver, daemon=True)
 
     def send(self, call: Callable[[Tracker], None]) -> None:
+        """Queue a call to the tracker, and start the thread at the first one."""
         self._calls.put(call)
         if self._thread.ident is None:
             self._thread.start()
@@ -87,6 +91,7 @@ class _TrackerThread:
         return f"The run was not fully logged to tracking.{self._key}: {failure}. {advice}" if failure else None
 
     def _deliver(self) -> None:
+        """On the thread, make the queued calls until None comes. At the first error, record it and stop."""
         try:
             for call in iter(self._calls.get, None):
                 call(self._tracker)
@@ -114,40 +119,46 @@ class MLflowRun:
     def __init__(self, config: Config) -> None:
         self._mlflow = import_mlflow()
         self._config = config
-        self._id = ""
-        self._logged = 0
+        self._run_id = ""
+        self._logged_epochs = 0
         self._settings = config.model_dump(mode="json")
 
     def catch_up(self, version: Version, epochs: Sequence[EpochEnd]) -> str:
         """Return the id of a version's run, which is logged now if MLflow missed it."""
         self._settings = version.config
         self.log_epochs(version.result.run, epochs)
-        if self._client.get_run(self._id).info.status != "FINISHED":
+        if self._client.get_run(self._run_id).info.status != "FINISHED":
             self.finish(version.result)
-        return self._id
+        return self._run_id
 
     def log_epochs(self, run: str, epochs: Sequence[EpochEnd]) -> None:
-        if not self._id:
-            self._id = self._find_or_create(run)
-        for end in epochs[self._logged :]:
+        """Log the epochs that MLflow lacks. The first call finds or creates the MLflow run."""
+        if not self._run_id:
+            self._run_id = self._find_or_create(run)
+        for end in epochs[self._logged_epochs :]:
             self._log(_scalars(end), end.epoch, end.at.timestamp())
-        self._logged = len(epochs)
+        self._logged_epochs = len(epochs)
 
     def finish(self, result: TrainResult) -> None:
+        """Log the test scores, tag the MLflow run with the saved model, and mark it as finished."""
         self._log(_test_scalars(result), result.best_epoch, time.time())
         for tag in ("model", "weights_sha256", "best_epoch"):
-            self._client.set_tag(self._id, f"shardfit.{tag}", getattr(result, tag))
-        self._client.set_terminated(self._id)
+            self._client.set_tag(self._run_id, f"shardfit.{tag}", getattr(result, tag))
+        self._client.set_terminated(self._run_id)
 
     @cached_property
     def _client(self) -> Any:
         return self._mlflow.MlflowClient(self._config.tracking.mlflow)
 
     def _find_or_create(self, run: str) -> str:
+        """Return the id of this run in MLflow, and create it with its settings if it is not there.
+
+        For one that is there, note how many epochs it has logged.
+        """
         client = self._client
         experiment = experiment_for(client, self._config.name)
         for earlier in client.search_runs([experiment], f"tags.`shardfit.run` = '{run}'"):
-            self._logged = len(client.get_metric_history(earlier.info.run_id, "train/loss"))
+            self._logged_epochs = len(client.get_metric_history(earlier.info.run_id, "train/loss"))
             return str(earlier.info.run_id)
         created = client.create_run(experiment, tags={"shardfit.run": run}, run_name=run).info.run_id
         settings = {key: self._settings.get(key) for key in ("seed", "tasks", "model", "training", "parallel")}
@@ -157,43 +168,54 @@ class MLflowRun:
         return str(created)
 
     def _log(self, scalars: dict[str, float], step: int, seconds: float) -> None:
+        """Log these metrics at one step, with `seconds` as their Unix time."""
         metric = self._mlflow.entities.Metric
         metrics = [metric(_mlflow_key(key), value, round(1000 * seconds), step) for key, value in scalars.items()]
-        self._client.log_batch(self._id, metrics=metrics)
+        self._client.log_batch(self._run_id, metrics=metrics)
 
 
 class _TensorBoard:
+    """Logs a run's epochs and test scores as TensorBoard event files."""
+
     def __init__(self, config: Config) -> None:
         import_extra("tensorboard", extra="tensorboard", needed_by="tracking.tensorboard")
         self._folder = Store(str(config.tracking.tensorboard)) / config.name
-        self._logged = 0
+        self._logged_epochs = 0
         self._writer: Any = None
 
     def log_epochs(self, run: str, epochs: Sequence[EpochEnd]) -> None:
+        """Write the epochs that this process has not yet written. The first call opens a new event file."""
         from torch.utils.tensorboard import SummaryWriter
 
         if self._writer is None:
             # purge_step tells TensorBoard that this file replaces what was logged before a resume.
             self._writer = SummaryWriter((self._folder / run).url, purge_step=0)
-        for end in epochs[self._logged :]:
+        for end in epochs[self._logged_epochs :]:
             for key, value in _scalars(end).items():
                 self._writer.add_scalar(key, value, end.epoch, end.at.timestamp())
-        self._logged = len(epochs)
+        self._logged_epochs = len(epochs)
         self._writer.flush()
 
     def finish(self, result: TrainResult) -> None:
+        """Write the test scores at the best epoch, and close the event file."""
         for key, value in _test_scalars(result).items():
             self._writer.add_scalar(key, value, result.best_epoch)
         self._writer.close()
 
 
 def _scalars(end: EpochEnd) -> dict[str, float]:
+    """Collect an epoch's training loss, speed and dev metrics, under the names that trackers show."""
     dev = {f"{task}/dev_{name}": value for task, metrics in end.dev.items() for name, value in metrics.items()}
     return {"train/loss": end.loss, "train/rows_per_second": end.rows_per_second, **dev}
 
 
 def _test_scalars(result: TrainResult) -> dict[str, float]:
-    return {f"{task}/test_{name}": value for task, of in result.metrics.items() for name, value in of["test"].items()}
+    """Collect each task's test metrics, under the names that trackers show."""
+    scalars = {}
+    for task, splits in result.metrics.items():
+        for name, value in splits["test"].items():
+            scalars[f"{task}/test_{name}"] = value
+    return scalars
 
 
 def _mlflow_key(key: str) -> str:

@@ -34,6 +34,7 @@ class TrialScores:
 
     @property
     def scored(self) -> list[tuple[Trial, float]]:
+        """Each trial that has a score, with that score. Those that only repeated another are left out."""
         return [(each, each.score) for each in self.trials if each.score is not None and each.state != "repeated"]
 
     @property
@@ -47,26 +48,32 @@ class TrialScores:
         return max(min(scores), top - _MOST_DRAWN_GAPS * (top - middle))
 
     def kind_of(self, trial: Trial) -> str:
+        """Name a trial's entry in the legend: `best`, or else its state, such as `pruned`."""
         return "best" if trial.number == self.best else trial.state
 
     def scatter(self, axes: Axes, places: Mapping[int, float]) -> None:
-        """Draw a dot for each trial in `places`, which has their horizontal positions."""
+        """Draw each trial's score at its horizontal position in `places`, which goes by the trial's number.
+
+        Very bad and diverged trials lie at the edge. A dotted line shows the score of the user's own config.
+        """
         floor = self.floor
         for kind, colour in _COLOURS.items():
-            own = [
+            dots = [
                 (places[each.number], score)
                 for each, score in self.scored
                 if self.kind_of(each) == kind and each.number in places
             ]
-            if within := [(place, self.sign * score) for place, score in own if score >= floor]:
+            if within := [(place, self.sign * score) for place, score in dots if score >= floor]:
                 across, up = zip(*within, strict=True)
                 axes.scatter(across, up, color=colour, s=50 if kind == "best" else 20, label=kind, zorder=3)
-            if beyond := [place for place, score in own if score < floor]:
+            if beyond := [place for place, score in dots if score < floor]:
                 axes.scatter(
                     beyond, [self.sign * floor] * len(beyond), color=colour, s=20, marker="v" if self.sign > 0 else "^"
                 )
-        if lost := [places[each.number] for each in self.trials if each.state == "diverged" and each.number in places]:
-            axes.scatter(lost, [self.sign * floor] * len(lost), color="#c53030", s=20, marker="x", label="diverged")
+        diverged = [each.number for each in self.trials if each.state == "diverged"]
+        if across_diverged := [places[number] for number in diverged if number in places]:
+            at_the_edge = [self.sign * floor] * len(across_diverged)
+            axes.scatter(across_diverged, at_the_edge, color="#c53030", s=20, marker="x", label="diverged")
         first = self.trials[0]
         if first.is_config and first.score is not None and first.score >= floor:
             axes.axhline(self.sign * first.score, color=_INK, linestyle=":", linewidth=0.8, label="your config")

@@ -19,7 +19,7 @@ LEAST_WEIGHT = 0.01
 
 
 def own_weights(rows: KeyedRows) -> DiskArray | None:
-    """Give each row's weight in training, or None if all count alike."""
+    """Compute each row's training weight from its age, or return None if the task has no half-life."""
     half_lives = rows.half_lives()
     return None if half_lives is None else weights_of(half_lives)
 
@@ -36,7 +36,10 @@ class OldWeights:
 
     @classmethod
     def of(cls, earlier: KeyedRows, tonight: KeyedRows) -> "OldWeights":
-        """Weigh an earlier model's rows by tonight's half-life."""
+        """Weigh an earlier model's rows by their age, with the half-life of tonight's rows.
+
+        Their ages go by the same time column if both have it, and else by the order in which they arrived.
+        """
         index = earlier.index()
         now = tonight.index()
         if not now.half_lives:
@@ -54,7 +57,7 @@ class OldWeights:
         return cls(earlier.keys(), weights_of(concatenated(ages, of_dev_files)))
 
     def applied_to(self, reference: pa.Table) -> pa.Table:
-        """Weigh reference rows by their keys, and drop those that are too light."""
+        """Give an earlier model's held-out `reference` rows their age weights, and drop those that are too light."""
         if self.weights is None:
             return reference
         own = reference[KEY].to_numpy()
@@ -66,7 +69,10 @@ class OldWeights:
 
 
 def _in_rows(rows: KeyedRows) -> Length:
-    """Express the half-life as the rows that it spans, for an earlier model that lacks tonight's time column."""
+    """Express the half-life as a number of rows: those that are younger than one half-life.
+
+    That suits an earlier model whose rows lack tonight's time column.
+    """
     half_lives = rows.half_lives()
     assert half_lives is not None
     return Length.of(sum(int((block < 1).sum()) for block in half_lives.blocks()))

@@ -49,7 +49,11 @@ class _Models(NamedTuple):
 def compare_networks(
     night: Night, files: Mapping[str, TaskFiles], review: Review, challenger: Challenger, device: torch.device
 ) -> Comparison:
-    """Score the challenger, and the champion if there is one, on each task's dev, reference and new rows."""
+    """Score the challenger and any champion on the same rows, for the gate to decide between them.
+
+    Those are each task's dev rows, its new rows, and the reference rows, which a version keeps out of all training.
+    Where the champion cannot be scored tonight, the dev scores of its promotion count.
+    """
     config = night.kind.config
     own = {task: found.in_brief() for task, found in challenger.on_dev.items()}
     targets = {task: Prepared.of(data).schema.target for task, data in challenger.data.items()}
@@ -60,7 +64,7 @@ def compare_networks(
         return trusted_address(folder, config).open().network.to(device)
 
     for task, rows in night.rows.items():
-        reference = _sample(rows, lambda marks: has(marks, RowMark.REFERENCE), weights=own_weights(rows))
+        reference = _sample_rows(rows, lambda marks: has(marks, RowMark.REFERENCE), weights=own_weights(rows))
         if len(reference) >= FEWEST_COMPARED_ROWS and challenger.final != challenger.picked:
             comparison.on_own_reference[task] = score_rows(network_in(challenger.final), task, reference).in_brief()
     champion = night.champion
@@ -93,7 +97,11 @@ def compare_networks(
 
 
 class _Judge:
-    """Scores both models on one task. A refit is scored only on reference rows, and the model before it on dev rows."""
+    """Scores the challenger and the champion on one task.
+
+    A refit is a second training that includes the dev rows. So it is scored only on reference rows, which nothing
+    trains on, and the model before it on dev rows.
+    """
 
     def __init__(
         self,
@@ -112,6 +120,7 @@ class _Judge:
         self._inputs = ModelInputs(champion.stored.tasks[self._old.task], files)
         # An update starts from the champion's refit, and has no dev row that this has seen.
         rival = champion.folder if rows.index().updates else before_refit(champion.folder)
+        # The models of the best epoch, and those that would serve. They differ after a refit.
         self._picked = _Models(network_in(challenger.picked), network_in(rival))
         self._final = _Models(network_in(challenger.final), network_in(champion.folder))
         self._is_refitted = challenger.final != challenger.picked
@@ -142,16 +151,19 @@ class _Judge:
         comparison.champion[task] = found.without(*old_target.metrics_unlike(target))
 
     def evidence(self) -> TaskEvidence:
-        """Compare the models on the old rows and on the new ones, and note the columns that only one reads."""
+        """Compare both models on the champion's old rows and on new ones, for the gate.
+
+        If the challenger has input columns that the champion lacks, also measure what it gains by them.
+        """
         evidence = self._evidence_of_old_rows()
         marks = self._rows.marks()
-        evidence.new = self._paired((self._picked, self._new_rows(marks, RowMark.FAIR)))
+        evidence.new = self._compare((self._picked, self._new_rows(marks, RowMark.FAIR)))
         evidence.new_after_refit = self._on_new_reference_rows(marks)
         evidence.recoded_columns = self._inputs.recoded_columns(self._typed)
         known = self._inputs.layout.input_columns
         evidence.further_columns = [name for name in self._inputs.further_columns(self._typed) if name not in known]
         if evidence.further_columns:
-            dev = _sample(self._rows, lambda marks: has(marks, RowMark.DEV))
+            dev = _sample_rows(self._rows, lambda marks: has(marks, RowMark.DEV))
             hidden = dev.drop_columns(self._typed.parts_of(evidence.further_columns))
             with_them = FoldScores.of(self._picked.challenger, self._task, dev)
             without_them = FoldScores.of(self._picked.challenger, self._task, hidden)
@@ -159,17 +171,17 @@ class _Judge:
         return evidence
 
     def _evidence_of_old_rows(self) -> TaskEvidence:
-        """Find what became of the champion's rows, and compare the models on those that it held out."""
+        """Find how far the champion's rows have been rewritten, and compare both models on those that it held out."""
         earlier = self._old.rows
         changes = self._rows.index().changes
         if earlier:
             history = self._history_of(earlier)
-            evidence = TaskEvidence(history.rewritten, self._with_values(history.text), history.is_replaced)
+            evidence = TaskEvidence(history.rewritten, self._with_common_values(history.text), history.is_replaced)
             reference = self._reference_rows(earlier, history)
             evidence.old = self._on_old_rows(earlier, history, reference)
             moved = self._with_new_dates(reference) if reference else None
             if moved:
-                evidence.old_at_new_dates = self._paired((self._final, moved))
+                evidence.old_at_new_dates = self._compare((self._final, moved))
             return evidence
         if self._old.prepared and changes:
             old_rows = changes.unchanged + changes.changed + changes.vanished
@@ -179,7 +191,7 @@ class _Judge:
         return TaskEvidence(0.0, "")
 
     def _history_of(self, earlier: KeyedRows) -> OldRows:
-        """Trace which of the champion's rows have changed, vanished or aged out."""
+        """Trace which of the champion's rows have changed, vanished, or only aged out before tonight's first date."""
         time = self._old.time
         times = TypedRows.of(earlier).times(time) if time else None
         start = -np.inf
@@ -188,47 +200,56 @@ class _Judge:
         return trace_old_rows(earlier, self._rows, times, start)
 
     def on_later_rows(self, marks: DiskArray) -> list[Paired]:
-        """Score both models on the rows that came after a night that was held, before any refit and after it.
+        """Compare both models on the rows that came after an earlier night's decision was put off for more data.
 
-        A refit has trained on the dev rows. If it loses even there, the model before it cannot speak for it.
+        `marks` are set only on those rows. A refit has trained on their dev rows. If it loses even there, only that
+        result counts, and not that of the model before it.
         """
         dev = self._new_rows(marks, RowMark.FAIR)
         if self._is_refitted:
-            serving = self._paired((self._final, dev))
+            serving = self._compare((self._final, dev))
             if serving and serving.difference.change >= 0:
                 return [serving]
-        return [each for each in (self._paired((self._picked, dev)), self._on_new_reference_rows(marks)) if each]
+        return [each for each in (self._compare((self._picked, dev)), self._on_new_reference_rows(marks)) if each]
 
     def _on_new_reference_rows(self, marks: DiskArray) -> Paired | None:
-        """Compare the models that would serve on the new reference rows, if the challenger was refitted."""
+        """Compare the models that would serve on new rows that not even a refit trains on. None without a refit."""
         if not self._is_refitted:
             return None
-        return self._paired((self._final, self._new_rows(marks, RowMark.REFERENCE)))
+        return self._compare((self._final, self._new_rows(marks, RowMark.REFERENCE)))
 
     def _new_rows(self, marks: DiskArray, side: RowMark) -> pa.Table:
-        """Sample the new rows that are on this side."""
-        return _sample(self._rows, lambda each: has(each, RowMark.NEW) & has(each, side), marks)
+        """Sample the rows that the champion did not have, and that are held out with the mark `side`."""
+        return _sample_rows(self._rows, lambda each: has(each, RowMark.NEW) & has(each, side), marks)
 
     def _reference_rows(self, earlier: KeyedRows, history: OldRows) -> pa.Table | None:
-        """Read the champion's reference rows that have not aged out, weighted as tonight's training weighs them."""
+        """Read the rows that the champion kept out of training, weighted by age, without those that have aged out.
+
+        Return None if they are lost or damaged.
+        """
         try:
             stored = ReferenceRows(earlier).read()
         except DamageError:
             return None
         if stored is None:
             return None
-        table = stored[0]
-        is_aged = is_among(DiskArray.holding(table[KEY].to_numpy()), selected(earlier.keys(), history.is_aged))[:]
+        table, _ = stored
+        aged_keys = selected(earlier.keys(), history.is_aged)
+        is_aged = is_among(DiskArray.holding(table[KEY].to_numpy()), aged_keys)[:]
         return OldWeights.of(earlier, self._rows).applied_to(table.filter(~is_aged)).drop_columns([KEY])
 
     def _with_new_dates(self, old: pa.Table) -> pa.Table | None:
-        """Move old rows to the new rows' dates. They keep their weekday and hour, which their labels go with."""
+        """Give old rows the dates of the new rows, or return None if there are no such dates.
+
+        A model may have learnt a fault for the new dates alone. The rows keep their weekday and hour, which their
+        labels go with.
+        """
         time = self._rows.index().time
         if time is None:
             return None
         dates = {column.name: column for column in self._typed.parsed.columns.readings.dates}
         names = dates[time].parts_of_the_period if time in dates else [time]
-        new = _sample(self._rows, lambda marks: has(marks, RowMark.NEW))
+        new = _sample_rows(self._rows, lambda marks: has(marks, RowMark.NEW))
         if not (len(new) and set(names) <= set(old.column_names) & set(new.column_names)):
             return None
         new = new.take(np.linspace(0, len(new) - 1, len(old)).astype(int))
@@ -237,13 +258,17 @@ class _Judge:
         return old
 
     def _on_old_rows(self, earlier: KeyedRows, history: OldRows, reference: pa.Table | None) -> Paired | None:
-        """Compare on the champion's reference rows, and on its dev rows that the challenger has not trained on."""
+        """Compare both models on rows that the champion held out, and that the challenger has not trained on.
+
+        The models that would serve get the `reference` rows, and those before any refit get the champion's other dev
+        rows.
+        """
         parts = []
         if reference:
             parts.append((self._final, reference))
         if self._old.time:
             # Its dev rows were the newest. How a model does past its last date is too much a matter of luck.
-            return self._paired(*parts)
+            return self._compare(*parts)
         lineage = earlier.lineage()
         is_trained = is_among(lineage.keys, self._rows.lineage().keys_marked(RowMark.TRAIN | RowMark.INHERITED))
         is_spare = mapped_rows(
@@ -253,23 +278,26 @@ class _Judge:
             history.is_aged,
         )
         weights = OldWeights.of(earlier, self._rows).weights
-        parts.append((self._picked, _sample(earlier, np.asarray, is_spare, weights)))
-        return self._paired(*parts)
+        parts.append((self._picked, _sample_rows(earlier, np.asarray, is_spare, weights)))
+        return self._compare(*parts)
 
     def _on_old_dev_sample(self, prepared: Prepared) -> Paired | None:
-        """Compare on the sample of dev rows that a champion from before there were reference rows has.
+        """Compare both models on the champion's stored sample of dev rows, which is all that older formats kept.
 
-        Unless it held them out at random, the challenger has trained on them.
+        Return None if either holds rows out by time, since the challenger has then trained on them.
         """
         if self._old.time or self._rows.index().time:
             return None
         with suppress(DamageError):
             if rows := prepared.dev_sample():
-                return self._paired((self._picked, rows))
+                return self._compare((self._picked, rows))
         return None
 
-    def _paired(self, *parts: tuple[_Models, pa.Table]) -> Paired | None:
-        """Compare two models in each part, on rows that neither has trained on. Too few rows in all give None."""
+    def _compare(self, *parts: tuple[_Models, pa.Table]) -> Paired | None:
+        """Compare a challenger's errors with a champion's, pooled over `parts`, or return None for too few rows.
+
+        Each part is a pair of models with rows that neither has trained on. The metrics are those of the largest part.
+        """
         if sum(len(rows) for _, rows in parts) < FEWEST_COMPARED_ROWS:
             return None
         ours = theirs = FoldScores(0, [])
@@ -283,12 +311,12 @@ class _Judge:
         of_champion = score_rows(models.champion, self._old.task, rows).in_brief()
         return Paired(ours.against(theirs), of_challenger, of_champion)
 
-    def _with_values(self, history: str) -> str:
-        """Add the value that all changed rows now have in a column, if there is one."""
+    def _with_common_values(self, history: str) -> str:
+        """Add to the message `history` the value that all changed rows now have in a column, if they share one."""
         changes = self._rows.index().changes
         if not changes or changes.changed < 2:
             return history
-        changed = _sample(self._rows, lambda marks: has(marks, RowMark.CHANGED))
+        changed = _sample_rows(self._rows, lambda marks: has(marks, RowMark.CHANGED))
         names = {title: name for name, title in self._typed.parsed.titles.items()}
         dates = [each.name for each in self._typed.parsed.columns.readings.dates]
         for title in changes.columns:
@@ -297,24 +325,30 @@ class _Judge:
                 continue
             values = changed[name].unique().to_pylist()
             if len(values) == 1:
-                history = history.replace(f"{title!r}.", f"{title!r}, which is now {_shown(values[0])} in all of them.")
+                history = history.replace(
+                    f"{title!r}.", f"{title!r}, which is now {_cell_as_text(values[0])} in all of them."
+                )
         return history
 
 
-def _shown(value: str | float | None) -> str:
+def _cell_as_text(value: str | float | None) -> str:
     """Write a cell's value for a message."""
     if value is None or pd.isna(value):
         return "empty"
     return listed([f"{value:g}" if isinstance(value, float) else value])
 
 
-def _sample(
+def _sample_rows(
     rows: KeyedRows,
     is_wanted: Callable[[Array], Array],
     flags: DiskArray | None = None,
     weights: DiskArray | None = None,
 ) -> pa.Table:
-    """Draw a bounded sample of the rows whose marks, or else `flags`, are wanted. Its numbers are named."""
+    """Draw a bounded sample of the rows that `is_wanted` picks, with a named column for each number.
+
+    `is_wanted` gets blocks of the rows' marks, or of `flags` if those are given. With `weights` the rows carry those,
+    and rows that are too light are left out.
+    """
     typed = TypedRows.of(rows)
     wanted = mapped_rows(is_wanted, rows.marks() if flags is None else flags)
     if weights is not None:

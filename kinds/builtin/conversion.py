@@ -37,8 +37,8 @@ class Conversion:
         return digest([_described(self.layout), list(self.ids), of_time])
 
     def file(self, blocks: Iterable[Rows]) -> Generator[pa.Table, None, FileRemarks]:
-        """Yield the rows that have a target, and return what the user should hear about the file."""
-        layout = self._with_limits
+        """Convert one file's rows that have a target, block by block, and return what to tell the user about it."""
+        layout = self._layout_with_limits
         all_rows = 0
         empty_rows = 0
         labelled_rows = 0
@@ -47,6 +47,7 @@ class Conversion:
         notes: list[str] = []
 
         def labelled() -> Iterable[Rows]:
+            """Yield the rows of each block that have a target, and count all rows on the way."""
             nonlocal all_rows, empty_rows, writes_lists
             for rows in blocks:
                 empty_rows += rows.empty_rows
@@ -61,6 +62,7 @@ class Conversion:
                     yield kept
 
         def convert(rows: Rows) -> tuple[pa.Table, Counter[str]]:
+            """Convert a block and add its hashed ids and its time. Also count the infinite values by column."""
             found = Counter[str]()
             table = layout.labelled(rows, found)
             for name, column in holdout_columns(rows, layout, self.ids, self.time_layout).items():
@@ -81,11 +83,13 @@ class Conversion:
         )
 
     @cached_property
-    def _with_limits(self) -> Layout:
+    def _layout_with_limits(self) -> Layout:
+        """The layout, with the range of the training rows filled in unless it has one."""
         if self.limits is None or self.layout.limits:
             return self.layout
         return replace(self.layout, limits=self.limits())
 
 
 def _described(layout: Layout) -> Any:
+    """Turn the fields that decide how a layout reads into JSON values, for hashing."""
     return to_jsonable_python({each.name: getattr(layout, each.name) for each in fields(layout) if each.compare})

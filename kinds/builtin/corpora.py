@@ -1,6 +1,5 @@
 """The part of preparation that differs between tables, texts and sentences."""
 
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -8,18 +7,22 @@ import pyarrow as pa
 
 from shardfit.configs.reading import DateOrder
 from shardfit.configs.schema import Config
-from shardfit.configs.task import TaskConfig
 from shardfit.configs.training import UpdateConfig
 from shardfit.core.errors import InputError, listed
 from shardfit.core.seeds import derive_seed
 from shardfit.data.columns.free_text import is_read_as_text
-from shardfit.data.columns.id_names import may_name_a_group, names_an_id
 from shardfit.data.columns.layout import Layout, layout_of
 from shardfit.data.columns.number_inference import with_number_forms
 from shardfit.data.columns.type_inference import ColumnSummary, dotted_order
 from shardfit.data.datasets.task_files import TaskFiles, require_columns
 from shardfit.data.formats.word_vectors import VectorFile
 from shardfit.data.values.rows import Rows, rows_per_block
+from shardfit.kinds.builtin.id_columns import (
+    holds_id_codes,
+    looks_for_a_group,
+    possible_group_columns,
+    possible_key_columns,
+)
 from shardfit.kinds.builtin.typed_rows import Parsed
 from shardfit.learning.inputs.pretrained import SubwordFeatures
 from shardfit.learning.inputs.readings import DateColumn, Readings
@@ -29,11 +32,6 @@ from shardfit.learning.inputs.text_columns import NgramFitter, TextColumn, TextT
 from shardfit.learning.inputs.text_features import WordFeatures, WordFitter
 from shardfit.learning.networks.task_schema import AnyFeatures, TaskSchema, TaskSettings
 from shardfit.learning.targets.base import Target
-
-# An id such as L-00123 or 7590-VHVEG, whatever its column is called.
-_CODE = re.compile(r"(?=.*\d{3})[\w-]{4,}")
-# How many of a column's commonest values must look like that.
-_TRIED_CODES = 20
 
 
 class Corpus:
@@ -55,10 +53,10 @@ class Corpus:
         self.layout: Layout = files.config.kind.inputs.load("layout")(TaskSettings.of(files.config))
         self.notices: list[str] = []
         # The columns that may tell which rows belong together, and the layout of the time column alone.
-        self.id_columns = _id_columns(files)
+        self.id_columns = possible_group_columns(files)
         self.time_layout: Layout | None = None
         # The columns that may be a key, in order of preference.
-        self.key_columns = _key_columns(files)
+        self.key_columns = possible_key_columns(files)
         # Those that are ignored as ids. Their values are not stored, not even in a summary.
         self.ignored_ids: list[str] = []
         # Those of them that only the champion's rows showed to be ids.
@@ -67,27 +65,30 @@ class Corpus:
 
     @property
     def hashed_columns(self) -> list[str]:
-        """The columns of which typed rows carry a hash."""
+        """The columns that may be a group or a key. The stored rows carry a hash of each."""
         return sorted({*self.id_columns, *self.key_columns})
 
     @property
     def columns_to_survey(self) -> list[str]:
-        """The columns whose summaries `settle` needs."""
+        """The columns whose values must be summarized before `settle` can decide how they are read."""
         return []
 
     def needed(self, rows: Rows) -> Rows:
-        """Drop the columns of the training rows that cannot be used."""
+        """Keep the columns of the training rows that are needed later. For sentences, that is all of them."""
         return rows
 
     def settle(self, summary: dict[str, ColumnSummary]) -> None:
-        """Complete the layout from what the columns hold."""
+        """Decide how the columns are read, from a summary of their values. Sentences leave nothing to decide."""
 
     def completed(self, target: Target, parsed: Parsed) -> Target:
-        """Return the fitted target, with what only the files tell."""
+        """Return the fitted target. A subclass may add what only the parsed files tell."""
         return target
 
     def fit(self, blocks: Iterable[pa.Table], rows: int) -> AnyFeatures:
-        """Fit the features to the blocks of training rows, of which there are `rows` in all."""
+        """Build the vocabulary from the training rows, or take that of a pretrained encoder.
+
+        `rows` is the number of rows in all `blocks`.
+        """
         encoder = self._config.model.encoder
         if encoder.pretrained:
             return SubwordFeatures.of(encoder.pretrained)
@@ -106,22 +107,24 @@ class TextCorpus(Corpus):
 
     @property
     def columns_to_survey(self) -> list[str]:
-        return [
-            self.layout.target_column,
-            *filter(None, [self._files.config.time_column, self._files.config.row_weight]),
-        ]
+        """The columns whose values decide how they are read: the target, and any time and row weight."""
+        task = self._files.config
+        optional = [name for name in (task.time_column, task.row_weight) if name]
+        return [self.layout.target_column, *optional]
 
     def needed(self, rows: Rows) -> Rows:
+        """Keep only the inputs, the ids, the target, the time and the row weight, to save scratch space."""
         ids = [name for name in self.hashed_columns if name in rows.table.column_names]
         columns = [*self.layout.input_columns, *ids, *self.columns_to_survey, self.layout.target_column]
         return replace(rows, table=rows.table.select(list(dict.fromkeys(columns))))
 
     def settle(self, summary: dict[str, ColumnSummary]) -> None:
+        """Decide how the target and any time column are read, from a summary of their values."""
         task = self._files.config
         target = summary[self.layout.target_column]
         # Beside yes and no, a label such as None is a third class.
-        is_pair = not task.read.labels and not target.holds_missing_words
-        truths = self.layout.truth_labels or (target.truth_words if is_pair else None)
+        may_be_yes_or_no = not task.read.labels and not target.holds_missing_words
+        truths = self.layout.truth_labels or (target.truth_words if may_be_yes_or_no else None)
         numbered = task.kind.predicts_numbers or target.holds_only_numbers
         # A label that read.labels names is left for it to rename.
         codes = {target.name: {number: code for number, code in target.codes.items() if number not in task.read.labels}}
@@ -160,6 +163,7 @@ class TableCorpus(TextCorpus):
             require_columns(f"{files.key}.train", files.inputs, self.layout.input_columns, fix)
 
     def fit(self, blocks: Iterable[pa.Table], rows: int) -> AnyFeatures:
+        """Fit the scaling of numbers, the levels of categories and any texts' vocabularies to the training rows."""
         config = self._config
         layout = self.layout
         times = [date.parts[0] for date in layout.readings.dates]
@@ -192,11 +196,16 @@ class TableCorpus(TextCorpus):
 
     @property
     def columns_to_survey(self) -> list[str]:
+        """The columns whose values decide how they are read. The inputs are among them unless a model fixes that."""
         if self._inherited:
             return super().columns_to_survey
         return [*self._files.inputs, *super().columns_to_survey]
 
     def settle(self, summary: dict[str, ColumnSummary]) -> None:
+        """Decide for each column whether it is a number, a category, a text or ignored, from its summary.
+
+        If training starts from an earlier model, the inputs are read as that model reads them.
+        """
         super().settle(summary)
         if self._inherited:
             self._check_texts(self.layout.texts, has_others=bool(self.layout.numbers or self.layout.categories))
@@ -206,10 +215,10 @@ class TableCorpus(TextCorpus):
         inputs = _InputColumns()
         for name in self._files.inputs:
             self._place_column(summary[name], inputs)
-        if _looks_for_a_group(self._files):
+        if looks_for_a_group(self._files):
             self.id_columns += [name for name in inputs.repeated_ids if name not in self.id_columns]
             free = set(inputs.categories) - {*self._files.config.categorical, *self.id_columns}
-            self.id_columns += [name for name in sorted(free) if _holds_codes(summary[name])]
+            self.id_columns += [name for name in sorted(free) if holds_id_codes(summary[name])]
         has_others = bool(inputs.numbers or inputs.categories)
         if not has_others and not inputs.texts:
             raise InputError(
@@ -326,6 +335,7 @@ class TableCorpus(TextCorpus):
             )
 
     def _note_doubt(self, column: ColumnSummary) -> None:
+        """Tell the user if the column may have been read in another way than was meant."""
         if doubt := column.doubt(self._files.config.read.first_year):
             self.notices.append(f"The column {column.name!r} {doubt}.")
 
@@ -343,54 +353,21 @@ class LabelListCorpus(TableCorpus):
 
     @property
     def columns_to_survey(self) -> list[str]:
+        """A table's columns to summarize, without the target, since a cell of it holds several labels."""
         return [name for name in super().columns_to_survey if name != self.layout.target_column]
 
     def settle(self, summary: dict[str, ColumnSummary]) -> None:
+        """Decide how the columns are read as for any table, with an empty summary for the list of labels."""
         super().settle(summary | {self.layout.target_column: ColumnSummary(self.layout.target_column)})
 
     def completed(self, target: Target, parsed: Parsed) -> Target:
-        """Have predictions written as the first rows are, as lists or joined, unless joining would split a label."""
+        """Choose how predicted labels are written: as lists, or joined by a separator, as the first rows are.
+
+        They are lists too if a label contains the separator.
+        """
         sign = self._files.config.read.label_separators[0]
         as_lists = parsed.writes_lists or any(sign in label for label in target.labels)
         return target.model_copy(update={"separator": None if as_lists else sign})
-
-
-def _looks_for_a_group(files: TaskFiles) -> bool:
-    """Whether to look for an id by which rows are held out together.
-
-    With `time` there is none, since the model is then meant for later rows of the same customers.
-    """
-    return files.config.holds_rows_out and not (files.config.group or files.config.time_column)
-
-
-def _id_columns(files: TaskFiles) -> list[str]:
-    """List the columns that may tell which rows belong together."""
-    task = files.config
-    if not _looks_for_a_group(files):
-        return [task.group] if task.group else []
-    taken = _columns_with_a_role(task)
-    return [name for name in files.columns if may_name_a_group(name) and name not in taken]
-
-
-def _key_columns(files: TaskFiles) -> list[str]:
-    """List the columns that the task names as its key, or else those whose names say that they hold ids."""
-    task = files.config
-    if task.key:
-        return list(task.key)
-    taken = _columns_with_a_role(task)
-    unused = [name for name in task.ignore if may_name_a_group(name)]
-    return sorted(name for name in files.columns if (names_an_id(name) or name in unused) and name not in taken)
-
-
-def _columns_with_a_role(task: TaskConfig) -> set[str | None]:
-    """Collect the columns that cannot be ids. One that is listed as categorical is meant to be learnt."""
-    return {task.target, task.sole_text, *(task.text_columns or ()), task.row_weight, *task.categorical}
-
-
-def _holds_codes(column: ColumnSummary) -> bool:
-    """Whether a column's commonest values all look like ids."""
-    values = column.words.commonest(_TRIED_CODES)
-    return bool(values) and all(_CODE.fullmatch(value) for value in values)
 
 
 def _time_layout(summary: ColumnSummary, settings: TaskSettings, dotted: DateOrder | None) -> Layout:

@@ -58,13 +58,17 @@ class DevRows:
         self._mark = mark
         self._typed = TypedRows.of(rows)
         self._split = self._typed.keyed_splits[-1]
+        # The position of that split's first row among the marks.
         self._start = self._typed.count("train") if self._split == "dev" else 0
         counts = rows.index().counts
         self._folds = fold_numbers(counts.fair if mark is RowMark.FAIR else counts.dev)
         self._segments = self._read_segments(segment_columns(files, segments))
 
     def score(self, network: Network, task: str) -> DevScores:
-        """Tally a network's predictions in each fold, and in each fold of each segment."""
+        """Tally a network's predictions on these rows, as a whole and in each segment of `retrain.segments`.
+
+        The tallies are kept by fold, a run of neighbouring rows, for standard errors.
+        """
         whole = PlannedTallies(network, task, self._folds)
         groups = {each: PlannedTallies(network, task, _with_folds(numbers)) for each, numbers in self._segments.items()}
         for table in self._tables(network, task):
@@ -80,7 +84,10 @@ class DevRows:
         return DevScores(whole.in_order(), segments)
 
     def breakdown(self, ours: DevScores, theirs: DevScores | None = None) -> Breakdown:
-        """Set the challenger's scores beside the champion's, if there are any."""
+        """Tabulate the challenger's scores (`ours`) by segment, beside the champion's (`theirs`) if there are any.
+
+        With a champion and enough rows, it also has an interval for the difference in each metric.
+        """
         segments = []
         for segmenter, numbers in self._segments.items():
             for value, rows in zip(segmenter.values, np.bincount(numbers).tolist(), strict=True):
@@ -89,8 +96,8 @@ class DevRows:
                     column=segmenter.column,
                     value=value,
                     rows=rows,
-                    challenger=_metrics(ours.segments[key]),
-                    champion=_metrics(theirs.segments[key]) if theirs else {},
+                    challenger=_pooled_metrics(ours.segments[key]),
+                    champion=_pooled_metrics(theirs.segments[key]) if theirs else {},
                     difference=_difference(rows, ours, theirs, key) if theirs else None,
                 )
                 segments.append(segment)
@@ -101,7 +108,7 @@ class DevRows:
         )
 
     def _tables(self, network: Network, task: str) -> Iterator[pa.Table]:
-        """Give the rows as this model reads them."""
+        """Give the chosen dev rows in blocks, as this network reads them, and weighted by age where that applies."""
         inputs = ModelInputs(network.tasks[task], self._files)
         blocks = with_their_marks(inputs.tables(self._typed, self._split), self._rows.marks(), self._start)
         if self._rows.index().weighs_dev_rows and (weights := own_weights(self._rows)):
@@ -130,7 +137,7 @@ class DevRows:
 def lone_breakdowns(
     night: Night, files: Mapping[str, TaskFiles], challenger: Challenger, done: Collection[str], device: torch.device
 ) -> dict[str, Breakdown]:
-    """Score the challenger alone in the segments of the tasks that are not `done`, since they have no champion."""
+    """Score the challenger alone in each segment, for the tasks that are not `done`, as they have no champion."""
     config = night.kind.config
     breakdowns = {}
     for task, rows in night.rows.items():
@@ -142,7 +149,7 @@ def lone_breakdowns(
 
 
 def inferred(network: Network, task: str, converted: pa.Table) -> Iterator[tuple[Tensor, Examples]]:
-    """Yield the outputs and the encoding of labelled rows, in blocks that fit in memory."""
+    """Run the network on labelled rows in blocks that fit in memory, and yield its outputs with the encoded rows."""
     schema = network.tasks[task]
     texts = layout_of(schema, schema.settings).converted_texts
     for start, stop in bounded_spans(converted, rows_per_block(schema.target.outputs), texts):
@@ -151,12 +158,12 @@ def inferred(network: Network, task: str, converted: pa.Table) -> Iterator[tuple
 
 
 def segment_columns(files: TaskFiles, segments: Iterable[str]) -> list[str]:
-    """Choose those of the columns that a task's files have."""
+    """List those columns of `retrain.segments` that a task's files have, each once."""
     return [column for column in dict.fromkeys(segments) if column in files.columns]
 
 
 def check_segment_columns(tasks: Iterable[TaskFiles], segments: Sequence[str]) -> None:
-    """Refuse a column that no task has, or that only some of a task's files have."""
+    """Refuse a column of `retrain.segments` that no task has, or that only some of a task's files have."""
     if not segments:
         return
     known = set()
@@ -174,7 +181,7 @@ def check_segment_columns(tasks: Iterable[TaskFiles], segments: Sequence[str]) -
 
 
 def _with_folds(segments: Integers) -> Integers:
-    """Cut each segment into folds of its own, and number them all."""
+    """Turn each row's segment number into segment * FOLDS + fold, where a fold is a run of the segment's rows."""
     groups = segments * FOLDS
     for number in np.unique(segments):
         places = np.flatnonzero(segments == number)
@@ -182,12 +189,16 @@ def _with_folds(segments: Integers) -> Integers:
     return groups
 
 
-def _metrics(folds: Sequence[Tally]) -> Metrics:
+def _pooled_metrics(folds: Sequence[Tally]) -> Metrics:
+    """Add up the tallies of all folds, and compute their metrics."""
     return metrics_with_skill(reduce(operator.add, folds))
 
 
 def _difference(rows: int, ours: DevScores, theirs: DevScores, key: tuple[str, str]) -> Difference | None:
-    """Compare the two models in one segment, or return None if it has too few rows."""
+    """Compare the challenger's error (`ours`) with the champion's in one segment, or return None for too few rows.
+
+    `key` is the segment's column and value.
+    """
     if rows < FEWEST_COMPARED_ROWS or not any(map(has_weight, ours.segments[key])):
         return None
     own = [tally.error() for tally in ours.segments[key]]

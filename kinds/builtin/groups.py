@@ -19,24 +19,27 @@ _MOST_SHARE_OF_ONE = 0.25
 
 
 def choose_group(typed: TypedRows, columns: Sequence[str], files: TaskFiles) -> str | None:
-    """Return the task's `group`, or else an id whose values repeat. People come first, and then the finest id."""
+    """Choose the column by which rows are held out together: the task's `group`, or else an id that repeats.
+
+    An id of people is preferred, and then the one with the most values.
+    """
     if files.config.group:
         return files.config.group
     rows = typed.count("train")
-    found = {}
+    ranks = {}
     for column in columns:
         hashes = DiskArray.of((table[HASHED + column].to_numpy() for table in typed.tables("train")), rows, np.uint64)
         sizes = _rows_per_value(hashes)
         if _is_a_repeated_id(column, sizes, rows):
-            found[column] = names_a_person(column), sizes.total()
-    return max(found, key=found.__getitem__, default=None)
+            ranks[column] = names_a_person(column), sizes.total()
+    return max(ranks, key=ranks.__getitem__, default=None)
 
 
 def _rows_per_value(hashes: DiskArray) -> Counter[int]:
     """Count how many values have each number of rows."""
     sizes = Counter[int]()
     for ((_, part),) in buckets(hashes):
-        rows = np.unique(part[part != 0], return_counts=True)[1]
+        _, rows = np.unique(part[part != 0], return_counts=True)
         found, counts = np.unique(rows, return_counts=True)
         sizes.update(dict(zip(found.tolist(), counts.tolist(), strict=True)))
     return sizes

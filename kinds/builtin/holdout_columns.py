@@ -23,7 +23,10 @@ _SHOWN_CHARACTERS = 60
 def holdout_columns(
     rows: Rows, layout: Layout, ids: Sequence[str], time_layout: Layout | None
 ) -> Mapping[str, NDArray[np.generic]]:
-    """Hash each of the `ids`, and read the time if there is a `time_layout`. Any thread may call it."""
+    """Make the extra columns by which rows are held out: a hash of each of the `ids`, and any time.
+
+    Any thread may call it.
+    """
     read = layout.settings.read
     found: dict[str, NDArray[np.generic]] = {}
     for name in ids:

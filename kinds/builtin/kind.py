@@ -58,6 +58,7 @@ class _TaskSources:
 
     @cached_property
     def hashes(self) -> list[str]:
+        """The hash of each file's content, split after split."""
         return self.memory.hashes([source for sources in self.splits.values() for source in sources])
 
 
@@ -73,6 +74,7 @@ class BuiltinKind:
 
     @classmethod
     def find(cls, config: Config) -> Self:
+        """Look up the files of each task, and open none."""
         sources = {
             name: _TaskSources(look_up_sources(name, task), file_memory(config, f"files-{digest(name)}"))
             for name, task in config.tasks.items()
@@ -80,9 +82,11 @@ class BuiltinKind:
         return cls(config, sources)
 
     def under(self, config: Config) -> Self:
+        """Return the same files under other settings."""
         return replace(self, config=config)
 
     def sources(self) -> list[Source]:
+        """List the files of all tasks and splits."""
         found: list[Source] = []
         for task in self._sources.values():
             for sources in task.splits.values():
@@ -90,6 +94,7 @@ class BuiltinKind:
         return found
 
     def training_files(self) -> dict[str, str]:
+        """Give the hash of each training file, by its name."""
         found = {}
         for task in self._sources.values():
             sources = [(split, source) for split, each in task.splits.items() for source in each]
@@ -99,6 +104,7 @@ class BuiltinKind:
         return found
 
     def without(self, names: Collection[str]) -> Self:
+        """Return a copy without these training files. A task that would have none left keeps them all."""
         sources = {}
         for name, task in self._sources.items():
             kept = [source for source in task.splits["train"] if str(source) not in names]
@@ -107,30 +113,37 @@ class BuiltinKind:
 
     @cached_property
     def files(self) -> dict[str, TaskFiles]:
+        """Each task's files, with the columns that their headers name."""
         return {
             name: find_task_files(name, task, self._sources[name].splits, header_memory(self.config, name))
             for name, task in self.config.tasks.items()
         }
 
     def check_files(self) -> None:
+        """Refuse a column of `retrain.segments` that the files lack."""
         check_segment_columns(self.files.values(), self.config.retrain.segments)
 
     def describe_data(self) -> object:
+        """Identify each task's files by their content, as a JSON value that changes whenever the data does."""
         return {
             name: file_ids(open_splits(self._sources[name].splits, task), self._sources[name].hashes)
             for name, task in self.config.tasks.items()
         }
 
     def describe_model(self) -> dict[str, Any]:
+        """Return a JSON value that changes with the model's settings or code."""
         return self._model
 
     def describe_rows(self, task: str) -> object:
+        """Return a JSON value of all that decides how a task's rows are read and split. Its hash names them."""
         pretrained = bool(self.config.model.encoder.pretrained)
+        # Reading checks the text columns against these settings.
         checked = [pretrained, bool(self.config.model.factory), len(self.config.tasks)]
         order = file_order(self.files[task])
         return [self._ids[task], self._settings(task), self._model.get("init_from"), task, checked, order]
 
     def find_rows(self, task: str, champion: Ancestor | None) -> FoundRows:
+        """Read a task's rows. The columns that the champion ignored as ids stay ignored."""
         champions_ids: Sequence[str] = ()
         if champion and champion.rows:
             with suppress(DamageError):
@@ -138,6 +151,10 @@ class BuiltinKind:
         return read_task(self.config, self.files[task], self._ids[task], champions_ids)
 
     def earlier_rows(self, task: str, ancestor: Ancestor, found: FoundRows) -> EarlierRows | None:
+        """Open an earlier model's rows for pairing with those `found` tonight, or return None if they are gone.
+
+        A model of an older format has only prepared data, so tonight's rows are then encoded in the same way.
+        """
         if ancestor.rows:
             old = TypedRows.of(ancestor.rows).values()
             # People's ids are ignored once there are many of them, which changes no row.
@@ -186,27 +203,34 @@ class BuiltinKind:
         return Prepared(Store(config.store) / config.name / "prepared" / fingerprint, fingerprint)
 
     def prepare(self, task: str, rows: KeyedRows, data: TaskData, device: torch.device) -> None:
+        """Encode a task's rows for training, and write them to the folder of `data`."""
         prepare_task(self.config, self.files[task], rows, Prepared.of(data))
 
     def notices(self, task: str) -> list[str]:
+        """List what the user should know about a task's files."""
         return list(self.files[task].notices())
 
     def identify_model(self, data: Mapping[str, TaskData]) -> dict[str, Any]:
+        """Return the model's settings and code, which are its part in the name of a run."""
         return self._model
 
     def spec(self, data: Mapping[str, TaskData], blocks: Store, refit: Refit | None) -> RunSpec:
+        """Make the spec that tells workers how to train on this data. A refit keeps what was tuned on dev rows."""
         tunings = refit.tunings if refit else {}
         return NetworkSpec(self.config, data, blocks, code=self._model["code"], is_refit=bool(refit), tunings=tunings)
 
     def review(self, night: Night, device: torch.device) -> Review:
+        """Check tonight's data against the champion's, before any training."""
         return review_tasks(night, self.files, device)
 
     def compare(self, night: Night, review: Review, challenger: Challenger, device: torch.device) -> Comparison:
+        """Score the challenger and any champion for the gate, as a whole and by segment."""
         comparison = compare_networks(night, self.files, review, challenger, device)
         comparison.breakdowns |= lone_breakdowns(night, self.files, challenger, comparison.breakdowns, device)
         return comparison
 
     def keep_reference_rows(self, task: str, rows: KeyedRows) -> None:
+        """Store the rows that no run trains on, with their keys, to compare later challengers with this one."""
         typed = TypedRows.of(rows)
         lineage = rows.lineage()
         found = []
@@ -218,10 +242,12 @@ class BuiltinKind:
 
     @cached_property
     def _model(self) -> dict[str, Any]:
+        """The model's settings and the hashes of its code, as JSON values."""
         return describe_model(self.config)
 
     @cached_property
     def _ids(self) -> dict[str, FileIds]:
+        """By task, what identifies each of its files, such as the hash of its content."""
         return {name: file_ids(files.splits, self._sources[name].hashes) for name, files in self.files.items()}
 
     def _settings(self, task: str) -> dict[str, Any]:

@@ -35,7 +35,10 @@ _HASH_PIECES = 4
 
 
 def encoded_rows(prepared: Prepared, files: TaskFiles, typed: TypedRows, time: str | None) -> EarlierRows:
-    """Describe an old model's rows, and tonight's in the same encoding, so that they pair like any others."""
+    """Describe the rows of a model of an older format, and tonight's in its encoding, so that they can be paired.
+
+    Such a model stored only its encoded `prepared` data.
+    """
     schema = prepared.index().task
     inputs = ModelInputs(schema, files)
     if files.inputs:
@@ -50,13 +53,16 @@ def encoded_rows(prepared: Prepared, files: TaskFiles, typed: TypedRows, time: s
     compared = [own for own, name in zip(vector, names, strict=True) if name not in inputs.ignored_inputs] + [TARGET]
 
     def as_table(examples: Examples) -> pa.Table:
+        """Turn encoded rows into a table of numbers and a hash of the target, by which they are compared."""
         numbers = as_column(_signature(schema, examples).astype(np.float64))
         return pa.table(numbers | {TARGET: _target_keys(schema, examples)})
 
     def stored() -> Iterator[pa.Table]:
+        """Yield the old model's training and dev rows, as tables to compare."""
         return (as_table(examples) for split in _SPLITS for examples in prepared.stream(split))
 
     def tonight() -> Iterator[pa.Table]:
+        """Yield tonight's rows as the old model encodes them, as tables to compare."""
         tables = inputs.tables(typed, *typed.keyed_splits)
         return (as_table(DataWarnings().encode_for_scoring(schema, table)) for table in tables)
 
@@ -70,7 +76,10 @@ def encoded_rows(prepared: Prepared, files: TaskFiles, typed: TypedRows, time: s
 
 
 def _signature(schema: TaskSchema, examples: Examples) -> NDArray[np.float32]:
-    """Turn encoded rows into a matrix, with a column for each of `_signature_columns`."""
+    """Turn the inputs of encoded rows into a matrix of numbers, by which equal rows are recognized.
+
+    It has a column for each of `_signature_columns`. A text is given by the pieces of its hash.
+    """
     features = schema.features
     if not isinstance(features, Features):
         ids = "pieces.ids" if "pieces.ids" in examples else "tokens.words"

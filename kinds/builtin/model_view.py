@@ -33,6 +33,7 @@ class ModelInputs:
 
     @cached_property
     def layout(self) -> Layout:
+        """How the model reads a file's columns, under tonight's settings for the task."""
         return layout_of(self.schema, TaskSettings.of(self.files.config))
 
     @cached_property
@@ -56,7 +57,10 @@ class ModelInputs:
 
     @property
     def retired_columns(self) -> list[str]:
-        """The model's inputs that a challenger must not inherit."""
+        """The model's inputs that tonight's config no longer uses in that way, which rules a warm start out.
+
+        Those are ignored or gone, are no longer read as text, or have become the row weight.
+        """
         task = self.files.config
         named = self.layout.texts if task.text_columns is None else task.text_columns
         texts = [name for name in self.layout.texts if name in task.categorical or name not in named]
@@ -65,7 +69,7 @@ class ModelInputs:
 
     @property
     def ignored_inputs(self) -> set[str]:
-        """The ignored columns, with a date's parts and what is profiled of a text."""
+        """The names of the ignored columns, and of what is derived from them: a date's parts and a text's measures."""
         features = self.schema.features
         if not isinstance(features, Features):
             return set()
@@ -101,7 +105,7 @@ class ModelInputs:
         return sorted(recoded)
 
     def tables(self, typed: TypedRows, *splits: str) -> Iterator[pa.Table]:
-        """Yield the labelled rows of these splits, in the model's own layout.
+        """Yield tonight's labelled rows of these splits, with the columns that this model takes.
 
         The files are parsed again only if tonight's data is read in another way than the model's was.
         """
@@ -116,7 +120,7 @@ class ModelInputs:
                 yield self._conformed(table, typed.parsed.columns, split)
 
     def _conformed(self, table: pa.Table, columns: Columns, split: str) -> pa.Table:
-        """Rearrange typed rows into the model's columns, with missing values for those that they lack."""
+        """Rearrange a block of tonight's rows into the model's columns, with missing values for those that it lacks."""
         layout = self.layout
         if self.files.config.kind.inputs.is_sentence:
             origin = listed_files(self.files.splits[split])
@@ -154,7 +158,7 @@ class ModelInputs:
         return _readings_of(own.readings, names) == _readings_of(columns.readings, names)
 
     def _from_files(self, typed: TypedRows, split: str) -> Iterator[pa.Table]:
-        """Parse a split's files again, in the model's layout."""
+        """Parse a split's files again as this model reads them, with its ignored columns left empty."""
         tonight = typed.parsed.columns.layout(self.layout.settings)
         for file in self.files.splits[split]:
             for rows in map(tonight.with_labels, filter(len, file.blocks())):

@@ -63,6 +63,7 @@ class ParsedSegment(Record):
 
     @property
     def blocks(self) -> list[Block]:
+        """All stored blocks that these files' rows and summaries lie in."""
         return [*self.tables, *filter(None, [self.summary, self.each_file])]
 
 
@@ -84,6 +85,7 @@ class _FileGroup:
 
     @cached_property
     def name(self) -> str:
+        """A hash of the files' ids, which is part of the name that their rows are stored under."""
         return digest([file_id for file_id, _ in self.files])
 
 
@@ -93,6 +95,11 @@ class ParsedSplit:
     def __init__(
         self, home: Store, files: Sequence[tuple[str, TableFile]], corpus: Corpus, spill: RowsSpill, *, surveyed: bool
     ) -> None:
+        """List what the store already has of files that were read with these settings.
+
+        `files` pairs each file with its id. If they are `surveyed`, their columns are summarized too, and their cells
+        wait in the scratch file `spill`.
+        """
         self._folder = home / ROWS / PARSED
         self._blocks = RowBlocks.of(home)
         self._corpus = corpus
@@ -107,11 +114,15 @@ class ParsedSplit:
             name for name in self._folder.names() if name.startswith(self._prefix) and name.endswith(".json")
         ]
         self._loaded: dict[str, ParsedSegment | None] = {}
+        # By id, the files whose cells lie in the scratch file.
         self._raw: dict[str, _SurveyedFile] = {}
         self._is_surveyed = surveyed
 
     def forget_masked(self, columns: Collection[str]) -> None:
-        """Pass over the stored segments in which any of these columns is masked, so that their files are parsed."""
+        """Have files parsed again whose stored summaries hide the values of any of these columns.
+
+        A column's values are hidden, or masked, while it is taken for an id.
+        """
         for name in self._names:
             segment = self._load(name)
             if segment and not set(segment.masked).isdisjoint(columns):
@@ -121,15 +132,19 @@ class ParsedSplit:
         """Summarize what the columns hold over all files, from stored summaries where there are any."""
         total = self._blank_summaries()
         for group in self._groups:
-            stored = next(filter(None, map(self._load, self._names_by_group.get(group.name, ()))), None)
+            segments = map(self._load, self._names_by_group.get(group.name, ()))
+            stored = next(filter(None, segments), None)
             if stored and stored.summary:
-                _merge(total, self._read_summaries(stored.summary)[0])
+                _merge_into(total, self._read_summaries(stored.summary)[0])
             else:
-                _merge(total, self._merged(self._summaries_of(group)))
+                _merge_into(total, self._merged(self._summaries_of(group)))
         return total
 
     def segments(self, convert: Conversion, ids: Sequence[str]) -> Iterator[tuple[str, ParsedSegment]]:
-        """Yield each segment with its name, after storing it if need be. The columns in `ids` are masked."""
+        """Yield the name and the record of each segment: the converted rows of a group of files.
+
+        One that the store lacks is built and stored first. Its summaries hide the values of the columns in `ids`.
+        """
         for group in self._groups:
             name = f"{self._prefix}-{group.name}-{convert.fingerprint}.json"
             is_stored = name in self._names_by_group.get(group.name, ())
@@ -140,13 +155,17 @@ class ParsedSplit:
             yield name, segment
 
     def _build(self, group: _FileGroup, convert: Conversion, ids: Sequence[str]) -> ParsedSegment:
-        """Store a group's segment. A file's rows are copied from an old segment that has them, or else converted."""
+        """Store the converted rows of a group of files, with any summaries of its columns, and return their record.
+
+        A file's rows are copied from an older segment that has them, or else converted.
+        """
         parsed: list[ParsedFile] = []
         old_tables: dict[str, pa.Table] = {}
 
         def tables() -> Iterator[pa.Table]:
+            """Yield each file's rows, copied from a stored segment or else converted, and note the file in `parsed`."""
             for file_id, file in group.files:
-                holding = self._holding(file_id, convert.fingerprint)
+                holding = self._find_in_a_segment(file_id, convert.fingerprint)
                 if holding is None:
                     remarks = yield from self._convert(file_id, file, convert)
                     parsed.append(ParsedFile(id=file_id, remarks=remarks))
@@ -189,11 +208,11 @@ class ParsedSplit:
         return remarks.model_copy(update={"empty_rows": raw.empty_rows, "notes": raw.notes})
 
     def _summaries_of(self, group: _FileGroup) -> list[Summaries]:
-        """Get each file's summaries, from a segment that has it or else by parsing it."""
+        """Summarize the columns of each file of a group. Only a file that has no stored summary is parsed."""
         found = []
         opened: dict[Block, list[Summaries]] = {}
         for file_id, file in group.files:
-            if holding := self._holding(file_id):
+            if holding := self._find_in_a_segment(file_id):
                 _, holder, place = holding
                 if block := holder.each_file or holder.summary:
                     if block not in opened:
@@ -206,13 +225,14 @@ class ParsedSplit:
         return found
 
     def _parse(self, file: TableFile) -> _SurveyedFile:
-        """Split a file into cells, survey them, and keep them in the scratch file."""
+        """Split a file into cells, summarize its columns, and keep the cells in the scratch file for converting."""
         summaries = self._blank_summaries()
         blocks = []
         empty_rows = 0
         notes: list[str] = []
 
         def surveyed(rows: Rows) -> Rows:
+            """Add a block's values to the summaries, and pass it on."""
             if len(rows):
                 survey(rows, summaries, file.read)
             return rows
@@ -224,7 +244,7 @@ class ParsedSplit:
                 blocks.append(self._spill.add(self._corpus.needed(rows)))
         return _SurveyedFile(summaries, blocks, empty_rows, tuple(notes))
 
-    def _holding(self, file_id: str, fingerprint: str = "") -> tuple[str, ParsedSegment, int] | None:
+    def _find_in_a_segment(self, file_id: str, fingerprint: str = "") -> tuple[str, ParsedSegment, int] | None:
         """Find a stored segment that has this file, and return its name, itself and the file's place in it.
 
         With a `fingerprint`, only a segment of that conversion will do.
@@ -237,6 +257,7 @@ class ParsedSplit:
 
     @cached_property
     def _places_by_file(self) -> dict[str, list[tuple[str, int]]]:
+        """By a file's id, the name of each stored segment that has its rows, and its place among that one's files."""
         places = defaultdict(list)
         for name in self._names:
             if segment := self._load(name):
@@ -246,6 +267,7 @@ class ParsedSplit:
 
     @cached_property
     def _names_by_group(self) -> dict[str, list[str]]:
+        """By the name of a group of files, those of its stored segments, which are PREFIX-GROUP-CONVERSION.json."""
         names = defaultdict(list)
         for name in self._names:
             names[name.split("-")[1]].append(name)
@@ -263,35 +285,40 @@ class ParsedSplit:
 
     @cached_property
     def _stored_blocks(self) -> set[str]:
+        """The names of all blocks of rows that the store has."""
         return set(self._blocks.folder.names())
 
     def _blank_summaries(self) -> Summaries:
         return {name: ColumnSummary(name) for name in self._columns}
 
     def _merged(self, summaries: Iterable[Summaries]) -> Summaries:
+        """Merge the column summaries of several files into one for each column."""
         total = self._blank_summaries()
         for each in summaries:
-            _merge(total, each)
+            _merge_into(total, each)
         return total
 
     def _write_summaries(self, summaries: Sequence[Summaries]) -> Block:
+        """Store column summaries as a block, with a row of JSON for each set of them."""
         dumped = pa.array(map(_SUMMARIES.dump_json, summaries), pa.large_binary())
         return self._blocks.write("columns", pa.table({"summaries": dumped}))
 
     def _read_summaries(self, block: Block) -> list[Summaries]:
+        """Read the sets of column summaries that `_write_summaries` stored."""
         return list(map(_SUMMARIES.validate_json, self._blocks.read(block).column(0).to_pylist()))
 
 
 _SEGMENT = TypeAdapter(ParsedSegment)
 
 
-def _merge(total: Summaries, later: Summaries) -> None:
+def _merge_into(total: Summaries, later: Summaries) -> None:
+    """Add the `later` summary of each column to the one in `total`."""
     for name, summary in total.items():
         total[name] = merged(summary, later[name])
 
 
 def _grouped(files: Sequence[tuple[str, TableFile]]) -> list[_FileGroup]:
-    """Cut the files into the groups that make a segment each.
+    """Cut the files, given with their ids, into groups whose rows are stored together.
 
     A file ends its group with a chance that follows its size. Its id decides, so the cuts stay where they are.
     """

@@ -70,6 +70,7 @@ class _Preparation:
     """The passes that prepare one task, and what they learn on the way."""
 
     def __init__(self, config: Config, files: TaskFiles, rows: KeyedRows) -> None:
+        """Open a task's stored rows and their marks, and set up how its columns are read."""
         self._config = config
         self._files = files
         self._task = files.config
@@ -78,17 +79,18 @@ class _Preparation:
         self._row_index = rows.index()
         self._group = self._row_index.group
         self._time = self._row_index.time
-        self._by_age = own_weights(rows)
+        self._age_weights = own_weights(rows)
         self._inherited = inherited_schema(config, files.name)
         self._corpus: Corpus = files.config.kind.inputs.load("corpus")(config, files, self._inherited)
         if not self._reads_as_its_parent:
             self._corpus.layout = self._typed.parsed.columns.layout(self._corpus.layout.settings)
         self._warnings = {split: DataWarnings() for split in ("train", "dev", "test")}
         self._dev_sample = RowSample()
-        self._weight = 0.0
+        self._total_weight = 0.0
 
     @property
     def numbers(self) -> Sequence[str]:
+        """The names of the numeric inputs, in their order."""
         return self._corpus.layout.numbers
 
     @property
@@ -143,7 +145,7 @@ class _Preparation:
             yield from (f"In {split}, {sentence}" for sentence in warnings.sentences())
 
     def split(self, train: TableSpill, held_out: TableSpill) -> None:
-        """Fill `train` and `held_out` with converted rows."""
+        """Sort the rows of the training files into the scratch files `train` and `held_out`, by their marks."""
         tables: Iterable[pa.Table] = map(without_holdout_columns, self._typed.tables("train"))
         if self._inherited and self._reads_as_its_parent:
             tables = ModelInputs(self._inherited, self._files).tables(self._typed, "train")
@@ -170,8 +172,8 @@ class _Preparation:
             counted = rows_that_count(block) if self._task.kind.predicts_numbers else block
             fitter.add(counted[TARGET])
             profiler.add(block)
-            self._weight += total_weight(weighted)
-        if not self._weight:
+            self._total_weight += total_weight(weighted)
+        if not self._total_weight:
             raise weightless(f"{self._files.key}.train", self._task.row_weight)
         target = corpus.completed(fitter.target().as_configured(self._config, self._files.name), self._typed.parsed)
         corpus.notices += fitter.notices()
@@ -183,14 +185,15 @@ class _Preparation:
     def write_scored(
         self, split: str, schema: TaskSchema, tables: Iterable[pa.Table], prepared: Prepared
     ) -> tuple[Chunk, ...]:
-        """Write the chunks of dev or test, in the order of their rows."""
+        """Encode and store the rows of dev or test in their order, and return their chunks."""
 
         def encode(block: pa.Table) -> Examples:
+            """Encode a block for scoring. Dev rows are also sampled and perhaps weighted, and keep their place."""
             marks = [name for name in (_PLACE, _HALF) if name in block.column_names]
             if split == "dev":
                 self._dev_sample.add(block.drop_columns(marks))
-            if split == "dev" and self._by_age is not None and self._row_index.weighs_dev_rows:
-                block = with_weights(block, self._by_age[block[_PLACE].to_numpy()])
+            if split == "dev" and self._age_weights is not None and self._row_index.weighs_dev_rows:
+                block = with_weights(block, self._age_weights[block[_PLACE].to_numpy()])
             examples = self._warnings[split].encode_for_scoring(schema, block)
             return examples | {name.strip(): torch.tensor(block[name].to_numpy()) for name in marks}
 
@@ -224,7 +227,8 @@ class _Preparation:
         """Yield the encoded training rows, each with its number as `row`."""
 
         def encode(block: pa.Table) -> Examples:
-            weights = training_weights(block, self._weight / train.rows)
+            """Encode a block's inputs and target, with its weights relative to the mean weight."""
+            weights = training_weights(block, self._total_weight / train.rows)
             return schema.features.encode(block) | schema.target.for_training(block[TARGET]) | weights
 
         done = 0
@@ -235,10 +239,12 @@ class _Preparation:
 
     def _with_ages(self, blocks: Iterable[pa.Table]) -> Iterator[tuple[pa.Table, pa.Table]]:
         """Yield each block of the training rows as it is, and weighted by age."""
-        if self._by_age is None:
+        if self._age_weights is None:
             yield from ((block, block) for block in blocks)
             return
-        for _, block, weights in with_their_marks(blocks, selected(self._by_age, marked(self._marks, RowMark.TRAIN))):
+        for _, block, weights in with_their_marks(
+            blocks, selected(self._age_weights, marked(self._marks, RowMark.TRAIN))
+        ):
             yield block, with_weights(block, weights)
 
     def _blocks(self, tables: Iterable[pa.Table], outputs: int = 1) -> Iterator[pa.Table]:
@@ -248,6 +254,6 @@ class _Preparation:
 
 
 def _dev_rows(table: pa.Table, marks: NDArray[Any], start: int) -> pa.Table:
-    """Pick the dev rows of a block, and give each its place and its half."""
+    """Pick the dev rows of a block that begins at row `start`, with each one's position and which half it is in."""
     table = table.append_column(_PLACE, pa.array(np.arange(len(table)) + start))
     return table.append_column(_HALF, pa.array(has(marks, RowMark.HALF))).filter(has(marks, RowMark.DEV))

@@ -45,7 +45,11 @@ _COPIES_KEPT_TOGETHER = 16
 
 
 def read_task(config: Config, files: TaskFiles, ids: FileIds, champions_ids: Sequence[str]) -> FoundRows:
-    """Parse the files that the store has no typed rows of. The champion ignored the columns `champions_ids` as ids."""
+    """Read a task's files into stored, typed rows. A file that was parsed in the same way before is not parsed again.
+
+    The training files are summarized first, which decides how every split is read. The champion ignored the columns
+    `champions_ids` as ids.
+    """
     home = Store(config.store) / config.name
     inherited = inherited_schema(config, files.name)
     new_corpus = partial(files.config.kind.inputs.load("corpus"), config, files, inherited, champions_ids)
@@ -55,10 +59,12 @@ def read_task(config: Config, files: TaskFiles, ids: FileIds, champions_ids: Seq
     with RowsSpill() as spill:
 
         def split_of(split: str) -> ParsedSplit:
+            """Open a split's files for parsing. Only those of train have their columns summarized."""
             named = list(zip(map(digest, ids[split]), files.splits[split], strict=True))
             return ParsedSplit(home, named, corpus, spill, surveyed=split == "train")
 
         def store(split: str, parsed: ParsedSplit, conversion: Conversion) -> None:
+            """Convert and store a split's files, and note its segments by name and in order."""
             stored = list(parsed.segments(conversion, corpus.ignored_ids))
             segments[split] = dict(stored)
             order[split] = [segment for _, segment in stored]
@@ -83,22 +89,22 @@ def read_task(config: Config, files: TaskFiles, ids: FileIds, champions_ids: Seq
         conversion = Conversion(replace(layout, codes=target_codes), corpus.hashed_columns, corpus.time_layout)
         store("train", training, conversion)
         notices = [*corpus.notices, *_remarks("train", files.splits["train"], order["train"])]
-        limits = partial(_limits, RowBlocks.of(home), order["train"], layout.numbers)
+        limits = partial(_clipping_limits, RowBlocks.of(home), order["train"], layout.numbers)
         for split in sorted(files.splits.keys() - {"train"}):
             store(split, split_of(split), replace(conversion, time_layout=None, limits=limits))
             notices += _remarks(split, files.splits[split], order[split])
-    parsed = _parsed(files, corpus, order, RowBlocks.of(home), notices)
+    parsed = _describe_splits(files, corpus, order, RowBlocks.of(home), notices)
     return _found_rows(TypedRows(RowBlocks.of(home), parsed), files, corpus, segments)
 
 
-def _parsed(
+def _describe_splits(
     files: TaskFiles,
     corpus: Corpus,
     segments: Mapping[str, Sequence[ParsedSegment]],
     blocks: RowBlocks,
     notices: Sequence[str],
 ) -> Parsed:
-    """Describe the typed rows of all splits, whose segments are given in their order."""
+    """Make the record of what parsing gave: the columns, and each split's stored rows, from its `segments` in order."""
     layout = corpus.layout
     first = next(file.remarks for segment in segments["train"] for file in segment.files if file.remarks.rows)
     coded = [name for name in layout.categories if layout.codes.get(name)]
@@ -121,7 +127,7 @@ def file_order(files: TaskFiles) -> tuple[int, ...]:
 def _found_rows(
     typed: TypedRows, files: TaskFiles, corpus: Corpus, segments: Mapping[str, Mapping[str, ParsedSegment]]
 ) -> FoundRows:
-    """Work out what tells the typed rows apart: their hashes, ids, groups and times."""
+    """Gather what is needed to split the rows and to pair them with another night's: hashes, ids, groups and times."""
     task = files.config
     count = typed.count("train")
     group = choose_group(typed, corpus.id_columns, files) if task.holds_rows_out else None
@@ -191,7 +197,10 @@ def _timeline(typed: TypedRows, task: TaskConfig, corpus: Corpus, time: str | No
 
 
 def _with_compared_columns(typed: TypedRows, layout: Layout, task: TaskConfig, group: str | None) -> TypedRows:
-    """Name the columns by which two rows are equal: the inputs, target, weight, group and time."""
+    """Record the columns by which two rows are equal, with the user's names for them.
+
+    Those are the inputs, the target, the weight, the group and the time.
+    """
     first = without_holdout_columns(next(typed.tables("train")))
     compared = [*layout.numbers, *(name for name in first.column_names if name != NUMBERS)]
     titles = {part: column.name for column in layout.readings.dates for part in column.parts}
@@ -208,7 +217,7 @@ def _with_compared_columns(typed: TypedRows, layout: Layout, task: TaskConfig, g
 
 
 def _draws_and_copies(values: RowValues, layout: Layout) -> tuple[DiskArray, DiskArray]:
-    """Hash each row twice: by its inputs, which decides its side, and by all its cells, which finds its copies.
+    """Hash each row twice: by its inputs, which decides if it is held out, and by all its cells, to find its copies.
 
     Neither hash depends on the row's position, the file's format or the seed.
     """
@@ -228,9 +237,13 @@ def _draws_and_copies(values: RowValues, layout: Layout) -> tuple[DiskArray, Dis
 
 
 def draws_of(hashes: DiskArray) -> DiskArray:
-    """Give a row and its first copies one hash, and each later copy its own."""
+    """Turn rows' hashes into those that decide which rows are held out.
+
+    A row and its first copies share one, and so stay together. Each later copy gets its own.
+    """
 
     def draw(own: Hashes, copy: Places) -> Hashes:
+        """Hash the rows again, with the number of the `copy` mixed in once that is high."""
         return rehashed(own + np.where(copy < _COPIES_KEPT_TOGETHER, 0, copy).astype(np.uint64))
 
     return mapped_rows(draw, hashes, copy_numbers(hashes))
@@ -263,7 +276,7 @@ def _remarks(split: str, files: Sequence[TableFile], segments: Sequence[ParsedSe
     return (f"In {split}, {sentence}" for sentence in warnings.sentences())
 
 
-def _limits(
+def _clipping_limits(
     blocks: RowBlocks, segments: Sequence[ParsedSegment], names: Sequence[str]
 ) -> dict[str, tuple[float, float]]:
     """Find where a model of these rows would clip each number: one width of their range beyond it."""

@@ -15,9 +15,7 @@ import torch
 from numpy.typing import NDArray
 
 from shardfit.configs.schema import Config
-from shardfit.configs.task import CALIBRATING_ROWS
 from shardfit.core.errors import DamageError, InputError, MisfitError, listed
-from shardfit.data.datasets.identity import shape_misfit
 from shardfit.data.datasets.task_files import TaskFiles, require_columns
 from shardfit.data.rows.disk_array import Places
 from shardfit.data.rows.keyed_rows import KeyedRows, with_their_marks
@@ -29,6 +27,7 @@ from shardfit.kinds.ancestors import Champion, for_the_champion
 from shardfit.kinds.builtin.dev_scores import inferred
 from shardfit.kinds.builtin.model_view import ModelInputs
 from shardfit.kinds.builtin.typed_rows import TypedRows
+from shardfit.kinds.builtin.warm_start import obstacle_to_a_warm_start
 from shardfit.kinds.protocol import Kind, Night, Review
 from shardfit.learning.inputs.number_matrix import with_named_numbers
 from shardfit.learning.inputs.table_features import Features
@@ -64,17 +63,13 @@ def review_tasks(night: Night, files: Mapping[str, TaskFiles], device: torch.dev
             if files[task].inputs:
                 first = str(files[task].splits["train"][0])
                 require_columns(first, files[task].columns, each.wanted_columns, "Add it to the file")
-    can_run = _survives_edits(champion, night.kind, device)
+    can_run = _factory_still_builds(champion, night.kind, device)
     review = Review(can_run_champion=can_run)
-    obstacles = []
-    if misfit := shape_misfit(config, champion.stored):
-        obstacles.append(f"{misfit} in the champion")
     if not can_run:
         review.notes.append(
             f"model.factory has been edited, and no longer builds version {champion.version.number} as it was. "
             "That version opens only with its own code."
         )
-        obstacles.append("the factory has changed")
     for task, rows in night.rows.items():
         if task not in inputs:
             continue
@@ -87,10 +82,7 @@ def review_tasks(night: Night, files: Mapping[str, TaskFiles], device: torch.dev
             _add_new_row_scores(review, champion, task, reviewer.on_new_rows)
         if removed := inputs[task].removed_columns:
             review.notes.append(f"{task}: the column {listed(removed)} is gone, so both models are scored without it.")
-        obstacles += _obstacles_to_a_warm_start(inputs[task], rows, config)
-    if any(each.is_harmful for each in review.findings):
-        obstacles.append("the data has changed too much for the champion's scaling")
-    return replace(review, obstacle=obstacles[0] if obstacles else None)
+    return replace(review, obstacle=obstacle_to_a_warm_start(night, inputs, review))
 
 
 def _add_new_row_scores(review: Review, champion: Champion, task: str, tallies: PlannedTallies) -> None:
@@ -106,23 +98,11 @@ def _add_new_row_scores(review: Review, champion: Champion, task: str, tallies: 
         review.fails_on_new_rows.append(task)
 
 
-def _obstacles_to_a_warm_start(inputs: ModelInputs, rows: KeyedRows, config: Config) -> Iterator[str]:
-    """Yield each reason why one task's challenger cannot start from the champion."""
-    counts = rows.index().counts
-    has_too_few = config.retrain.incremental and counts.update_dev < min(counts.dev, CALIBRATING_ROWS)
-    if has_too_few and inputs.schema.target.is_tuned_on_dev:
-        yield f"an update would set thresholds or quantiles on only {counted(counts.update_dev)}"
-    for column in inputs.retired_columns:
-        yield f"the column {column!r} is now ignored, but is an input in the champion"
-    typed = TypedRows.of(rows)
-    for column in inputs.further_columns(typed):
-        yield f"the champion does not take the column {column!r}"
-    for column in inputs.recoded_columns(typed):
-        yield f"the column {column!r} holds numbers, where the champion takes words"
+def _factory_still_builds(champion: Champion, kind: Kind, device: torch.device) -> bool:
+    """Whether model.factory, which may have been edited since, still builds the champion as it was.
 
-
-def _survives_edits(champion: Champion, kind: Kind, device: torch.device) -> bool:
-    """Whether the champion's factory, which may have been edited since, still builds the same model."""
+    After an edit, the champion must load, and repeat the dev loss that it was promoted with.
+    """
     then = champion.identity
     now = kind.describe_model()
     if not (champion.stored.network.factory and then):
@@ -148,12 +128,13 @@ def _survives_edits(champion: Champion, kind: Kind, device: torch.device) -> boo
 class _Samples:
     """A sample of all rows, a sample of the new ones, and a count of the changed ones."""
 
-    whole: RowSample = field(default_factory=RowSample)
+    all_rows: RowSample = field(default_factory=RowSample)
     new: RowSample = field(default_factory=RowSample)
     changed: int = 0
 
     def add(self, table: pa.Table, marks: NDArray[Any]) -> None:
-        self.whole.add(table)
+        """Add a block of rows, whose `marks` tell which are new or changed."""
+        self.all_rows.add(table)
         self.new.add(table.filter(has(marks, RowMark.NEW)))
         self.changed += int(has(marks, RowMark.CHANGED).sum())
 
@@ -197,39 +178,41 @@ class _Reviewer:
             self.on_new_rows = PlannedTallies(self._network, self._old.task, folds)
 
     def findings(self) -> list[Finding]:
-        """Check what is new in each file. What all of those rows show together is no one file's fault."""
-        whole = self._scan_rows()
-        if self._changes and whole.new.count:
-            self.new_profile = self._profile_of(whole.new)
+        """Run the data checks on the new and changed rows of each file, and list the faults.
+
+        If no file shows one, all new rows are checked together. On the way, it fills `new_profile` and `on_new_rows`.
+        """
+        overall = self._scan_rows()
+        if self._changes and overall.new.count:
+            self.new_profile = self._profile_of(overall.new)
         review = self._data_review()
-        found = list(self._lost_rows(whole.whole.count))
+        found = list(self._check_for_lost_rows(overall.all_rows.count))
         rewritten = self._rewritten_inputs()
         # In a snapshot, the new rows are the new customers: none has left yet, and their tenures are short.
-        spared = [*rewritten, TARGET] if rewritten and self._inputs.schema.target.labels else rewritten
+        spared = list(rewritten)
+        if rewritten and self._inputs.schema.target.labels:
+            spared.append(TARGET)
         # If old rows have a placeholder too, the gate measures its harm on them.
         has_old_targets = self._files.config.target not in self._rewritten_columns()
         for file, samples in self._changed_files():
             name = str(file.source)
-            if samples.changed >= REWRITTEN_SHARE * samples.whole.count:
-                found += review.findings(str(file), name, self._named(samples.whole), rewritten)
-            if samples.new.count == samples.whole.count:
-                found += review.findings(str(file), name, self._named(samples.new))
+            if samples.changed >= REWRITTEN_SHARE * samples.all_rows.count:
+                found += review.findings(str(file), name, self._named_rows(samples.all_rows), rewritten)
+            if samples.new.count == samples.all_rows.count:
+                found += review.findings(str(file), name, self._named_rows(samples.new))
             elif samples.new.count:
                 place = f"{file}, in its {counted(samples.new.count, 'new row')}"
-                found += review.findings(place, name, self._named(samples.new), spared=spared)
-            if (
-                samples.new.count
-                and has_old_targets
-                and not any(each.file == name and each.is_harmful for each in found)
-            ):
-                found += review.placeholder_in_target(f"{file}, in its new rows", name, self._named(samples.new))
-        together = whole.new if self._changes else whole.whole
+                found += review.findings(place, name, self._named_rows(samples.new), spared=spared)
+            is_blamed_already = any(each.file == name and each.is_harmful for each in found)
+            if samples.new.count and has_old_targets and not is_blamed_already:
+                found += review.placeholder_in_target(f"{file}, in its new rows", name, self._named_rows(samples.new))
+        together = overall.new if self._changes else overall.all_rows
         if together.count and not found:
-            found += review.findings(self._all_files, None, self._named(together), spared=spared)
+            found += review.findings(self._all_files, None, self._named_rows(together), spared=spared)
         return found
 
     def _data_review(self) -> DataReview:
-        """Set the checks up, with the champion and a sample of its dev rows where those are to be had."""
+        """Set up the data checks. If the champion can be run, they may also score it, on rows and on its dev sample."""
         checks = DataChecks(self._inputs.schema, self._checked_profile(), self._config.retrain)
         if not (self._network and self._device):
             return DataReview(checks, None, None, None)
@@ -248,8 +231,11 @@ class _Reviewer:
         return DataReview(checks, partial(FoldScores.of, judge, task), partial(score_rows, network, task), own_rows)
 
     def _scan_rows(self) -> _Samples:
-        """Fill the scratch file, sample the training files, and score the champion on the new rows."""
-        whole = _Samples()
+        """Pass once over the rows as the champion reads them, and return samples of those of the training files.
+
+        The pass also keeps them in the scratch file, and scores the champion on the new ones.
+        """
+        overall = _Samples()
         splits = self._typed.keyed_splits
         with for_the_champion():
             for start, table, marks in with_their_marks(self._inputs.tables(self._typed, *splits), self._marks):
@@ -260,8 +246,8 @@ class _Reviewer:
                         self.on_new_rows.add(outputs, examples)
                 self._converted.append(table)
                 if start < self._typed.count("train"):
-                    whole.add(table, marks)
-        return whole
+                    overall.add(table, marks)
+        return overall
 
     def _refuse_respelled_labels(self, table: pa.Table, start: int) -> None:
         """Refuse a new label that is one of the champion's in another spelling.
@@ -269,10 +255,10 @@ class _Reviewer:
         The champion misses every row of a label that it lacks, so a mere change of spelling would beat it.
         """
         target = self._inputs.schema.target
-        spellings = {_normalized(label): label for label in target.labels}
+        spellings = {_loosely_spelt(label): label for label in target.labels}
         _, unseen = target.unseen(table[TARGET])
         for label in sorted(set(unseen)):
-            if twin := spellings.get(_normalized(label)):
+            if twin := spellings.get(_loosely_spelt(label)):
                 cells = (each if isinstance(each, list) else [each] for each in table[TARGET].to_pylist())
                 row = next((row for row, labels in enumerate(cells) if label in labels), 0)
                 file = self._keyed_files[int(self._file_ends.searchsorted(start + row, "right"))]
@@ -280,14 +266,16 @@ class _Reviewer:
 
     @cached_property
     def _keyed_files(self) -> list[TableFile]:
+        """The training files and then any dev files, in the order of the rows."""
         return [file for split in self._typed.keyed_splits for file in self._files.splits[split]]
 
     @cached_property
     def _file_ends(self) -> Places:
+        """For each training or dev file, the position just past its last row."""
         return np.asarray(self._typed.counts_by_file()["rows"].cumsum())
 
     def _changed_files(self) -> Iterator[tuple[TableFile, _Samples]]:
-        """Sample each file that has a row which the champion did not have as it is."""
+        """Yield each file that has new or changed rows, with samples of its rows."""
         if self._changes is None:
             return
         ends = self._file_ends
@@ -297,15 +285,16 @@ class _Reviewer:
             changed.update(np.unique(ends.searchsorted(places, "right")).tolist())
 
         def pieces() -> Iterator[tuple[int, pa.Table, NDArray[Any]]]:
+            """Cut the blocks at the files' ends, and yield a changed file's number, rows and marks for each piece."""
             for start, table, marks in with_their_marks(self._converted, self._marks):
                 numbers = ends.searchsorted(np.arange(start, start + len(table)), "right")
                 for number in sorted(changed.intersection(np.unique(numbers).tolist())):
                     first, stop = numbers.searchsorted([number, number + 1])
                     yield number, table[first:stop], marks[first:stop]
 
-        for number, own in groupby(pieces(), key=lambda piece: piece[0]):
+        for number, pieces_of_the_file in groupby(pieces(), key=lambda piece: piece[0]):
             samples = _Samples()
-            for _, table, marks in own:
+            for _, table, marks in pieces_of_the_file:
                 samples.add(table, marks)
             yield self._keyed_files[number], samples
 
@@ -330,7 +319,7 @@ class _Reviewer:
         names = [file.source.path.partition("?")[0].rpartition("/")[2] for file in self._files.splits["train"]]
         return f"{self._files.key}.train ({listed(names, 3)})"
 
-    def _lost_rows(self, rows: int) -> Iterator[Finding]:
+    def _check_for_lost_rows(self, rows: int) -> Iterator[Finding]:
         """Report it if most rows are gone, or if a file has lost many of its labels."""
         limits = self._config.retrain
         target = self._files.config.target
@@ -373,13 +362,18 @@ class _Reviewer:
         return profile.model_copy(update={"inputs": inputs})
 
     def _profile_of(self, sample: RowSample) -> Profile:
-        columns = described_columns(self._named(sample), is_text=not isinstance(self._inputs.schema.features, Features))
+        """Describe how the inputs and the target are distributed in a sample."""
+        columns = described_columns(
+            self._named_rows(sample), is_text=not isinstance(self._inputs.schema.features, Features)
+        )
         inputs = {name: Distribution.of(column) for name, column in columns.items()}
         return Profile(rows=sample.count, target=inputs.pop(TARGET), inputs=inputs)
 
-    def _named(self, sample: RowSample) -> pa.Table:
+    def _named_rows(self, sample: RowSample) -> pa.Table:
+        """Return a sample's rows, with a named column for each number."""
         return with_named_numbers(sample.rows, self._inputs.layout.numbers)
 
 
-def _normalized(label: str) -> str:
+def _loosely_spelt(label: str) -> str:
+    """Spell a label so that case, final dots, and a space for an underscore make no difference."""
     return label.casefold().rstrip(".").replace(" ", "_")

@@ -33,12 +33,14 @@ class NetworkSpec(RunSpec):
         return checked_factory(self._import(name, "model.factory"), name) if name else None
 
     def objectives(self) -> dict[str, Objective]:
+        """Return each task's weight, and import its custom loss if it has one."""
         return {
             name: Objective(task.weight, self._import(task.loss, f"tasks.{name}.loss") if task.loss else None)
             for name, task in self.config.tasks.items()
         }
 
     def new_network(self) -> Network:
+        """Build the network or ensemble with its seeded first weights, and with any tunings that a refit keeps."""
         factory = self.factory()
         self._seed_weights()
         schemas = {task: schema.tuned(self.tunings.get(task, ())) for task, schema in self.schemas.items()}
@@ -46,11 +48,13 @@ class NetworkSpec(RunSpec):
         return kind(schemas, self.config.model, factory)
 
     def start_weights(self, network: Learner) -> str | None:
+        """Check the monitored metric, load any weights that the run starts from, and perhaps say what was done."""
         assert isinstance(network, Network)
         check_monitor(self.config, {name: task.target.metric_names for name, task in network.tasks.items()})
         return load_starting_weights(network, self.config, self.factory())
 
     def save(self, network: Learner, folder: Store, *, run: str, epoch: int) -> str:
+        """Write a model folder with the profiles of the training data, and return the hash of its weights."""
         assert isinstance(network, Network)
         if isinstance(network, Ensemble):
             network.settle()
@@ -58,7 +62,7 @@ class NetworkSpec(RunSpec):
         return save_model(folder, network, name=self.config.name, run=run, epoch=epoch, is_refit=self.is_refit)
 
     def describe_defaults(self) -> str | None:
-        """Name the set of defaults, and give the values in force of the settings in which the sets differ."""
+        """Say which set of default settings the config chose, with the main values in force, for the user."""
         config = self.config
         training = config.training
         # A refit and an update take their epochs from an earlier run.
@@ -80,6 +84,7 @@ class NetworkSpec(RunSpec):
 
 
 def _name_of_the_defaults(config: Config) -> str:
+    """Name the set of default settings that applies to this kind of model, as a phrase for a message."""
     model = config.model
     if model.encoder.pretrained:
         return "for a pretrained encoder"

@@ -41,6 +41,7 @@ class Columns(Record):
 
     @classmethod
     def of(cls, layout: Layout) -> Self:
+        """Take from a layout the fields that say what its converted rows hold."""
         return cls(**{name: getattr(layout, name) for name in cls.model_fields})
 
     def layout(self, settings: TaskSettings) -> Layout:
@@ -87,11 +88,12 @@ class TypedRows:
 
     @classmethod
     def of(cls, rows: KeyedRows) -> Self:
+        """Open the converted rows that a night's keys and marks belong to."""
         return cls(rows.blocks, Parsed.model_validate(rows.index().source.described))
 
     @property
     def keyed_splits(self) -> list[str]:
-        """The splits whose rows have keys, in their order."""
+        """The splits whose rows have keys and marks, in their order: train, and dev if it has files of its own."""
         return [split for split in ("train", "dev") if split in self.parsed.splits]
 
     def count(self, *splits: str) -> int:
@@ -109,7 +111,7 @@ class TypedRows:
         return overlapped(self._read, stored)
 
     def where(self, flags: DiskArray) -> Iterator[pa.Table]:
-        """Yield the rows of the keyed splits whose flag is set."""
+        """Yield, block by block, the rows of the training and dev files whose flag is set."""
         for _, table, own in with_their_marks(self.tables(*self.keyed_splits), flags):
             yield table.filter(own)
 
@@ -119,13 +121,15 @@ class TypedRows:
         A row with no time counts as the oldest.
         """
 
-        def of(table: pa.Table) -> Floats:
+        def times_in(table: pa.Table) -> Floats:
+            """Read the time of each row of a block."""
             if TIME in table.column_names:
                 return np.asarray(table[TIME])
-            place = self.parsed.columns.numbers.index(self.parts_of([str(date)])[0])
+            first_part = self.parts_of([str(date)])[0]
+            place = self.parsed.columns.numbers.index(first_part)
             return np.nan_to_num(number_matrix(table)[:, place], nan=-np.inf)
 
-        return DiskArray.of(map(of, self.tables("train")), self.count("train"), np.float64)
+        return DiskArray.of(map(times_in, self.tables("train")), self.count("train"), np.float64)
 
     def ordering_date(self) -> str | None:
         """Name the first date column that the rows of the training files follow.
@@ -136,6 +140,7 @@ class TypedRows:
         file_ends = self.counts_by_file()["rows"].cumsum().to_numpy()
 
         def blocks(place: int) -> Iterator[tuple[Places, Floats]]:
+            """Yield, for each block, the number of each row's file, and its day in the numeric column at `place`."""
             start = 0
             for table in self.tables("train"):
                 files = file_ends.searchsorted(np.arange(start, start + len(table)), "right")
@@ -165,7 +170,7 @@ class TypedRows:
         return [part for name in names for part in dates.get(name, [name])]
 
     def values(self) -> RowValues:
-        """Describe the rows of the keyed splits, for pairing with another night's."""
+        """Describe the values of the training and dev rows, by which they are paired with another night's."""
         parsed = self.parsed
         splits = self.keyed_splits
         return RowValues(
@@ -182,12 +187,15 @@ class TypedRows:
 
 
 def is_a_holdout_column(name: str) -> bool:
+    """Whether a column is one that was added only for holding rows out: the time, or the hash of an id."""
     return name == TIME or name.startswith(HASHED)
 
 
 def without_holdout_columns(table: pa.Table) -> pa.Table:
+    """Drop the time and the hashed ids, which serve only for holding rows out and are no inputs."""
     return table.select([name for name in table.column_names if not is_a_holdout_column(name)])
 
 
 def _with_codes(values: pa.Array, codes: Mapping[str, str]) -> pa.Array:
+    """Replace each category that is a number by the code that it stands for, if `codes` has one."""
     return respelt(values, lambda written, usual: codes.get(usual, written))

@@ -29,9 +29,10 @@ from shardfit.serving.module_model import ModuleAddress
 def aligned(
     earlier: ModuleLearner, tonight: ModuleLearner, files: Sequence[Path], count: int
 ) -> tuple[Items, NDArray[np.bool_]]:
-    """Make the `count` items of these files with the earlier model, and tell which of them it can make.
+    """Make tonight's `count` items of these files with an earlier model's dataset, and flag those that it can make.
 
     It cannot make those of a file on which its dataset fails, as at a new label, or finds another number of items.
+    Placeholders stand in for those, so that every item keeps its position.
     """
     dataset = _dataset_if_possible(earlier, files)
     if dataset is not None and len(dataset) == count:

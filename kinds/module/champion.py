@@ -36,6 +36,7 @@ class ModuleChampion:
     """
 
     def __init__(self, night: Night, score: Scorer) -> None:
+        """Find what was edited since the champion was trained, and open it if it still runs as it did then."""
         champion = night.champion
         assert champion is not None
         ((task, rows),) = night.rows.items()
@@ -89,7 +90,10 @@ class ModuleChampion:
         return Selection([each for each in found.files if each.path.parent.name in folders])
 
     def old_dev_items(self, *, still_held_out: bool) -> Selection:
-        """Select what is left of the champion's dev items, in its own order."""
+        """Select those of the champion's dev items that tonight's data has unchanged, in the champion's order.
+
+        If `still_held_out`, they must be among tonight's dev items too.
+        """
         marks = self.rows.marks
         is_left = has(marks, RowMark.WAS_DEV) & ~has(marks, RowMark.CHANGED)
         if still_held_out:
@@ -122,6 +126,7 @@ class ModuleChampion:
         return OtherModel(self._build_with_tonights_code, self._score, self.origin.traits, is_alike=False)
 
     def _build_with_tonights_code(self) -> ModuleLearner:
+        """Build tonight's module from what the champion prepared, and load the champion's weights into it."""
         learner = self._score.maker.build(read_built(self._address.folder, self._stored))
         return load_own_module(self._address.folder, self._stored, learner)
 
@@ -131,12 +136,14 @@ class ModuleChampion:
         return pack_tensors(own.tensors) == pack_tensors(self._data.built().only_prepared().tensors)
 
     def in_tonights_module(self, *, has_new_rows: bool) -> OtherModel:
-        """Load its weights as a warm start does, but keep its scaling and attributes, so that only numbering differs.
+        """Load the champion's weights into tonight's module as a warm start does, to see whether they still fit.
 
-        Unless `has_new_rows`, the tensors that have grown are cut back.
+        It keeps its own scaling and attributes, so that only the numbering of words, ids and labels differs. Unless
+        `has_new_rows`, tensors that have grown, such as an embedding, are cut back to their old shapes.
         """
 
         def load() -> ModuleLearner:
+            """Build the module with tonight's numbering and the champion's scaling, weights and attributes."""
             assert self.model is not None
             own = read_built(self._address.folder, self._stored)
             learner = self._score.maker.build(self._data.built().with_scaling_of(own))
@@ -186,7 +193,7 @@ class ModuleChampion:
         return [each.sha256 for each in earlier.files] == [each.sha256 for each in self.data.record.files["dev"]]
 
     def _as_trained(self) -> OtherModel | None:
-        """Open the champion, or return None if an edit has changed its items or its dev loss."""
+        """Open the champion with its own options, or return None if an edit has changed its items or its dev loss."""
         is_alike = not self.is_edited and self.origin.built in (None, self._data.record.built)
         model = OtherModel(self._open, self._score, self.origin.traits, is_alike=is_alike)
         self.origin.traits.require_folders((each.path for each in self._data.record.files["train"]), "train")
@@ -197,7 +204,7 @@ class ModuleChampion:
         return model
 
     def _repeats_its_dev_loss(self, learner: ModuleLearner) -> bool:
-        """Whether the champion still has its stored loss. It is false if too few dev items are left to tell."""
+        """Whether the champion, under today's code, has its stored dev loss. False if too few dev items are left."""
         found = self.stored_dev_scores(learner, still_held_out=False)
         if found is None:
             return False
@@ -208,10 +215,14 @@ class ModuleChampion:
         return math.isclose(loss, stored.loss, rel_tol=SAME_LOSS)
 
     def _open(self) -> ModuleLearner:
+        """Load the champion from its folder, and drop any warnings."""
         return self._address.open(lambda _: None).learner
 
     def _cuts_the_same_items(self, learner: ModuleLearner) -> bool:
-        """Whether its options make the same items as tonight's do, from what it prepared."""
+        """Whether the champion's options and tonight's make the same items of the training files.
+
+        Both modules are built from what the champion prepared. Their counts and a few items' hashes are compared.
+        """
         if not self.rows.are_items:
             return True
         files = self._data.record.files["train"]

@@ -53,7 +53,11 @@ class _OnOldItems(NamedTuple):
 
 
 def compare_modules(night: Night, review: Review, model: Store, score: Scorer) -> Comparison:
-    """Load the challenger in `model` afresh, make it predict, score it, and leave its dev values in that folder."""
+    """Score the challenger in the folder `model` against untrained weights and any champion, for the gate.
+
+    It is loaded afresh and made to predict, which shows that it can serve. Its values on the dev items are written to
+    that folder, for nights on which it can no longer be run.
+    """
     (task,) = night.rows
     address = trusted_address(model, score.config)
     assert isinstance(address, ModuleAddress)
@@ -90,7 +94,7 @@ def compare_modules(night: Night, review: Review, model: Store, score: Scorer) -
     with reference_items(old_rows, champion.origin.traits) as kept:
         on_old = _on_old_items(kept, rival, trained, score) if kept else None
     if on_old:
-        evidence.old = _paired(on_old.base, on_old.ours, on_old.theirs)
+        evidence.old = _compare_losses(on_old.base, on_old.ours, on_old.theirs)
         if match and match.rest and evidence.unknown is UnknownRows.LEARNT:
             evidence.old_and_unknown = _with_unknown_items(on_old, match, challenger)
     comparison.evidence[task] = evidence
@@ -106,7 +110,11 @@ def _add_new_items(
     *,
     is_failing: bool,
 ) -> None:
-    """Add how both models do on the new dev items, and on those that came after a night that was held."""
+    """Add to `evidence` how both models do on the dev items that are new since the champion.
+
+    `later_marks` flag the items that came after an earlier decision was put off, which are also compared by themselves.
+    If `is_failing`, the champion is of no use on the new items.
+    """
     marks = champion.rows.marks
     if new := _match_new_items(champion, score, marks):
         evidence.new = _on_new_items(champion, challenger, new, is_failing=is_failing)
@@ -121,7 +129,7 @@ def _add_new_items(
 
 
 def _on_old_items(kept: KeptItems, champion: OtherModel, challenger: OtherModel, score: Scorer) -> _OnOldItems | None:
-    """Score both models on the champion's reference items, which each makes in its own way.
+    """Score both models on the items that the champion kept out of training, which each makes in its own way.
 
     Return None if the challenger cannot take them, as when it has lost a label or an id that they have.
     """
@@ -141,13 +149,16 @@ def _on_old_items(kept: KeptItems, champion: OtherModel, challenger: OtherModel,
 
 
 def _with_unknown_items(old: _OnOldItems, on_dev: Match, challenger: ModuleLearner) -> Paired | None:
-    """Add the dev items that only the challenger can take, in the same proportion as among the dev items."""
+    """Compare both models on the `old` items plus some dev items that only the challenger can take.
+
+    Those are added in the proportion that they have among the dev items. On them the champion counts as untrained.
+    """
     score = on_dev.score
     taken = max(len(on_dev.items), 1)
     most = math.ceil(old.items * (on_dev.count - taken) / taken)
     untrained = score(score.untrained, on_dev.rest, most=most)
     ours = score(challenger, on_dev.rest, most=most)
-    return _paired(old.base + untrained, old.ours + ours, old.theirs + untrained)
+    return _compare_losses(old.base + untrained, old.ours + ours, old.theirs + untrained)
 
 
 def _match_new_items(champion: ModuleChampion, score: Scorer, marks: Array) -> Match | None:
@@ -169,7 +180,7 @@ def _on_new_items(
     base = new.scores_of(new.score.untrained)
     ours = new.scores_of(challenger)
     theirs = new.all_scores()
-    paired = _paired(base, ours, theirs)
+    paired = _compare_losses(base, ours, theirs)
     is_unlearnt = _has_a_far_higher_loss(champion, ours, base)
     if is_failing:
         is_unlearnt |= min(base.loss, theirs.loss) - ours.loss < KEPT_CORRELATION * champion.lead(base)
@@ -179,16 +190,17 @@ def _on_new_items(
 
 
 def _has_a_far_higher_loss(champion: ModuleChampion, ours: Scores, base: Scores) -> bool:
-    """Whether the challenger's loss is over twice the champion's dev loss.
+    """Whether the challenger's loss (`ours`) is over twice the champion's dev loss, and not by mere noise near zero.
 
-    Beating untrained weights shows little: a language model does so on any text, by learning how common words are.
+    Beating `base`, the untrained weights, shows little: a language model does so on any text, by learning how common
+    words are.
     """
     dev_loss = champion.dev["loss"]
     return ours.loss - dev_loss > max(abs(dev_loss), LEAST_LOSS_SCALE * abs(base.loss))
 
 
 def _unknown_rows(champion: ModuleChampion, challenger: ModuleLearner, new: Match) -> UnknownRows:
-    """Judge the new items by the challenger alone, since the champion cannot take them all."""
+    """Tell whether the challenger has learnt the new items, where some have labels or ids that the champion lacks."""
     assert new.items.positions is not None and new.rest.positions is not None
     every = Selection(new.rest.files, np.union1d(new.items.positions, new.rest.positions))
     found = _how_learnt(champion, challenger, every, new.score)
@@ -213,7 +225,11 @@ def _how_learnt(champion: ModuleChampion, challenger: ModuleLearner, items: Sele
 def _add_champion(
     comparison: Comparison, task: str, champion: ModuleChampion, challenger: ModuleLearner, score: Scorer
 ) -> Match | None:
-    """Add both models' dev scores, and return the champion's match with the dev items if it was run on them."""
+    """Add both models' dev scores to `comparison`, on the same items as far as that is possible.
+
+    The champion is run on the dev items that it has not seen. Failing that, its stored scores count: on what is left of
+    its own dev items, or else as they are. Return which items it could take, if it was run.
+    """
     metric = score.config.named_metrics()["retrain.metric"]
     remarks = comparison.remarks
     reason = "No dev item is new to the champion" if champion.model else champion.obstacle
@@ -238,13 +254,13 @@ def _add_champion(
         ours = score(challenger, items, batch_size=size)
         remarks.append(f"{reason}, so its stored dev scores count, on the same items.")
     else:
-        old = _stored_scores(champion.means, score(score.untrained, score.data.selection("dev")))
+        old = _stored_evaluation(champion.means, score(score.untrained, score.data.selection("dev")))
         remarks.append(f"{reason}, so its stored dev scores count, which are of other items.")
         comparison.champion[task] = old
         comparison.objection = _objection(comparison.own[task], old, score.config)
         return match
     new = _evaluation(ours, base)
-    old = _stored_scores(theirs, base) if size else _evaluation(theirs, base)
+    old = _stored_evaluation(theirs, base) if size else _evaluation(theirs, base)
     objection = None
     if champion.is_edited:
         # An edit may only have made the loss smaller. Weights that no longer fit keep their first score.
@@ -271,7 +287,7 @@ def _add_champion(
 def _remark_on_the_gap(
     metric: str, new: TaskEvaluation, old: TaskEvaluation, ours: Scores, theirs: Scores
 ) -> str | None:
-    """Say how far the two models differ in a metric, if it has a paired standard error."""
+    """Say how far the challenger (`new`, `ours`) is from the champion in a metric, if their targets pair up."""
     if metric not in new.metrics or metric not in old.metrics:
         return None
     error = ours.paired_error(theirs, metric)
@@ -282,7 +298,10 @@ def _remark_on_the_gap(
 
 
 def _objection(new: TaskEvaluation, old: TaskEvaluation, config: Config) -> str | None:
-    """Object if the gate goes by the loss, which an edit may have changed, and another metric is clearly worse."""
+    """Give a reason to reject the challenger (`new`), if the gate goes by the loss and another metric is clearly worse.
+
+    An edit to the module may have changed what its loss means.
+    """
     if config.retrain.metric != "loss":
         return None
     names = (new.metrics.keys() & old.metrics.keys()) - {"loss", SKILL}
@@ -295,8 +314,11 @@ def _objection(new: TaskEvaluation, old: TaskEvaluation, config: Config) -> str 
     return None
 
 
-def _paired(base: Scores, ours: Scores, theirs: Scores) -> Paired | None:
-    """Compare the challenger's losses with the champion's. `base` has those of untrained weights."""
+def _compare_losses(base: Scores, ours: Scores, theirs: Scores) -> Paired | None:
+    """Compare the challenger's losses (`ours`) with the champion's, or return None if there are too few.
+
+    `base` has those of untrained weights.
+    """
     count = min(FOLDS, ours.independent_losses, theirs.independent_losses)
     if min(ours.rows, theirs.rows) < FEWEST_COMPARED_ROWS or count < FEWEST_MEASUREMENTS:
         return None
@@ -321,8 +343,11 @@ def _is_better(
     return lead > share * abs(other.metrics[metric])
 
 
-def _stored_scores(stored: Scores, base: Scores) -> TaskEvaluation:
-    """Evaluate stored scores, which give no evidence. `base` has those of untrained weights."""
+def _stored_evaluation(stored: Scores, base: Scores) -> TaskEvaluation:
+    """Make an evaluation of a champion's stored scores, with their skill against `base`, the untrained weights.
+
+    Its `evidence` of having learnt is 0, since that is not measured from stored scores.
+    """
     metrics = stored.metrics() | {SKILL: _skill(stored.loss, base)}
     return TaskEvaluation(rows=base.rows, metrics=metrics, evidence=0.0)
 

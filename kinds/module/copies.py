@@ -37,16 +37,15 @@ class LocalCopies:
         self._paths: dict[str, Path] = {}
         # The size and time of change of every file that is listed or was fetched.
         self._stamps: dict[Path, tuple[int, int] | None] = {}
-        # The files that were handed out.
-        self._taken: list[Path] = []
+        self._handed_out: list[Path] = []
 
     def paths(self, files: Sequence[StoredFile]) -> list[Path]:
         """Return the local path of each file, after fetching it if need be. Refuse one whose content has changed."""
         if wanted := [each for each in files if each.name not in self._paths]:
             sources = self._listing.still_as(wanted)
             if lost := [each.name for each in wanted if each.name not in sources]:
-                raise _changed(lost[0])
-            self._take(wanted, sources)
+                raise _changed_error(lost[0])
+            self._assign_paths(wanted, sources)
         return [self._paths[each.name] for each in files]
 
     def are_unchanged(self) -> bool:
@@ -55,13 +54,16 @@ class LocalCopies:
 
     def require_unchanged(self) -> None:
         """Refuse to go on if a file that was handed out has changed, since a dataset may read it at any step."""
-        for path in self._taken:
+        for path in self._handed_out:
             if _stamp(path) != self._stamps[path]:
-                raise _changed(str(path))
+                raise _changed_error(str(path))
 
     @contextmanager
     def reading_no_others(self, besides: Collection[str]) -> Iterator[None]:
-        """Refuse code that reads a file whose edit would start no new run. The names `besides` are hashed elsewhere."""
+        """Refuse code in the block that reads a file which is not the task's, since an edit there would go unnoticed.
+
+        The files named in `besides` are allowed, since they are hashed elsewhere.
+        """
         read: set[Path] = set()
         with noting_reads(read, self._stamps):
             yield
@@ -85,51 +87,54 @@ class LocalCopies:
         for folder in (self._folder, home.local_path):
             if folder and resolved.is_relative_to(folder.resolve()):
                 return False
-        return resolved not in self._resolved
+        return resolved not in self._resolved_paths
 
     @cached_property
-    def _resolved(self) -> set[Path]:
+    def _resolved_paths(self) -> set[Path]:
+        """The paths of the task's known files, with links resolved."""
         return {each.resolve() for each in self._stamps}
 
     @cached_property
     def _listing(self) -> ItemFiles:
-        """The task's files as they are now. The first use records the stamps of the local ones."""
+        """The task's files as they are now. The first use records the size and time of change of the local ones."""
         found = ItemFiles.find(self._config)
         local = (Path(each.path) for each in found.by_name.values() if is_local(each.location))
         self._stamps |= {path: _stamp(path) for path in local}
         return found
 
-    def _take(self, files: Sequence[StoredFile], sources: Mapping[str, Source]) -> None:
+    def _assign_paths(self, files: Sequence[StoredFile], sources: Mapping[str, Source]) -> None:
         """Give each file a path: its own if it is local, one that fetches it if it is streamed, or else a copy's."""
         paths = {name: Path(each.path) for name, each in sources.items() if is_local(each.location)}
-        self._taken += paths.values()
+        self._handed_out += paths.values()
         paths |= {each.name: self._stream.path(each, sources[each.name]) for each in files if self._streams(each.name)}
         if remote := [each for each in files if each.name not in paths]:
-            self._make_room({self._kept(each): sources[each.name].size for each in remote})
+            self._make_room({self._cached_path(each): sources[each.name].size for each in remote})
             fetched = overlapped(lambda file: self._fetch(file, sources[file.name]), remote, MOST_REQUESTS)
             for file, path in zip(remote, fetched, strict=True):
                 paths[file.name] = path
                 self._stamps[path] = _stamp(path)
-                self._taken.append(path)
+                self._handed_out.append(path)
         self._paths |= paths
 
     def _streams(self, name: str) -> bool:
+        """Whether this file is fetched only when it is opened. One under `depends` never is."""
         (task,) = self._config.tasks.values()
         return bool(task.stream_files) and name not in self._listing.sources[DEPENDS]
 
     @cached_property
     def _stream(self) -> FileStream:
+        """What fetches the files of a task that sets `stream_files`."""
         return FileStream.of(self._listing, self._folder / "streams")
 
-    def _kept(self, file: StoredFile) -> Path:
+    def _cached_path(self, file: StoredFile) -> Path:
         """Return where a remote file's copy is kept."""
         # A stored index gave the hash, so it is not trusted as a path.
         return self._folder / bytes.fromhex(file.sha256).hex()
 
     def _fetch(self, file: StoredFile, source: Source) -> Path:
-        """Download a file unless it is kept already, and link it into this version's tree."""
+        """Download a file unless the cache has it, link it into the folder of this data, and return that path."""
         path = self._tree / safe_relative_path(source.path)
-        kept = self._kept(file)
+        kept = self._cached_path(file)
         path.parent.mkdir(parents=True, exist_ok=True)
         while not path.exists():
             if not kept.exists():
@@ -164,7 +169,10 @@ class LocalCopies:
                 shutil.rmtree(lock.name.removesuffix(".lock"))
 
     def _bytes_beside(self, wanted: Collection[Path]) -> int:
-        """Sum the sizes of the other kept files, and delete those that no version has and killed workers' drafts."""
+        """Sum the sizes of the cached files other than the `wanted` ones.
+
+        On the way, delete those that no version of the data links to, and the stale drafts of killed workers.
+        """
         total = 0
         for path in self._folder.iterdir():
             if path in wanted or not path.is_file():
@@ -180,7 +188,10 @@ class LocalCopies:
 
     @cached_property
     def _lock(self) -> int:
-        """A shared lock on this version's tree, held for as long as its paths may be in use. Its empty file stays."""
+        """The descriptor of a shared lock, which keeps other processes from deleting this data's folder of links.
+
+        It is held for as long as this object lives. Its empty file stays.
+        """
         for folder in (self._folder.parent, self._folder, self._tree.parent):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         lock = os.open(f"{self._tree}.lock", os.O_RDWR | os.O_CREAT, 0o600)
@@ -198,11 +209,13 @@ def _stamp(path: Path) -> tuple[int, int] | None:
 
 
 def _time_of_change(path: Path) -> int:
+    """Return when a file was last written, in nanoseconds, or 0 if it is gone."""
     stamp = _stamp(path)
     return stamp[1] if stamp else 0
 
 
-def _changed(name: str) -> InputError:
+def _changed_error(name: str) -> InputError:
+    """Make the error for a file that has changed or gone in the middle of a run."""
     return InputError(
         f"{name} has changed or gone since the run began, or a worker cannot see it. Keep the files as they are until "
         "the run ends, and run again."

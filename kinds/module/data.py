@@ -61,6 +61,7 @@ class Selection:
     is_ordered: bool = False
 
     def __bool__(self) -> bool:
+        """Whether anything is selected."""
         return bool(self.files) and (self.positions is None or bool(len(self.positions)))
 
     def items(self, learner: ModuleLearner, copies: LocalCopies, *, train: bool = False) -> Items:
@@ -77,9 +78,11 @@ class ItemData(TaskData):
 
     @property
     def record(self) -> ItemIndex:
+        """The index of this prepared data: its files, its counts, and what was found out about the module."""
         return read_index(self.folder, ItemIndex)
 
     def is_whole(self) -> bool:
+        """Whether the data exists, with all its blocks and the module's frozen tensors. A damaged block raises."""
         # The folder is STORE/NAME/prepared/FINGERPRINT. Reading a block raises if it is damaged.
         home = Store(self.folder.url.rsplit("/", 2)[0])
         return self.exists() and bool(self.keys() and self.built()) and holds_frozen(home, self.record.frozen)
@@ -90,14 +93,16 @@ class ItemData(TaskData):
 
     @property
     def is_from_keyed_rows(self) -> bool:
+        """Whether its rows have keys, which those of older formats lack."""
         return self.record.is_keyed
 
     @property
     def schema(self) -> None:
-        """The module alone knows its inputs and targets."""
+        """None, since the module alone knows its inputs and targets."""
 
     @property
     def needs_refit(self) -> bool:
+        """Always false: a task of type torch is never trained again with its dev items."""
         return False
 
     @property
@@ -105,9 +110,11 @@ class ItemData(TaskData):
         return self.record.notices
 
     def rows(self, split: str) -> int:
+        """Count a split's items."""
         return self.record.counts.get(split, 0)
 
     def chunk_rows(self, split: str) -> list[int]:
+        """List the number of items in each chunk of a split. A chunk is the unit that workers are given."""
         if split == "train" and self.record.items_by_file:
             return _training_items_by_file(self)
         if split == "train":
@@ -115,7 +122,10 @@ class ItemData(TaskData):
         return [len(each) * self.batch_size for each in self.batches(split)]
 
     def batches(self, split: str) -> list[range]:
-        """Number the batches in each chunk that is scored."""
+        """Cut the batches of dev or test into chunks for the workers, and give each chunk's batch numbers.
+
+        There is only one chunk if the module's metrics need all outputs at once.
+        """
         count = math.ceil(self.rows(split) / self.batch_size)
         if not count:
             return []
@@ -149,14 +159,17 @@ class ItemData(TaskData):
         return bool(selection) and wanted in (None, folders_of(each.path for each in selection.files))
 
     def depends(self) -> tuple[StoredFile, ...]:
+        """Return the files other than data that the module reads, such as those under the task's `depends`."""
         return self.record.files[DEPENDS]
 
 
 @lru_cache(maxsize=1)
 def _training_items_by_file(data: ItemData) -> list[int]:
+    """Count the items that are trained on in each streamed file. The last result is cached."""
     return selected_by_file(data.record.items_by_file, data.selection("train").positions)
 
 
 @lru_cache(maxsize=1)
 def _read_built(folder: Store, block: Block) -> Built:
+    """Read the stored values that a module is built from. The last result is cached, since every job needs it."""
     return Built(read_block(folder, block))

@@ -44,6 +44,7 @@ class ItemFiles:
         root = config.model.import_path or ""
 
         def found(split: str, urls: Sequence[str]) -> dict[str, Source]:
+            """Look up the files at these URLs, by their names."""
             return {name_of(each, root): each for each in find_sources(urls, f"tasks.{task}.{split}", any_file=True)}
 
         splits = {split: found(split, urls) for split, urls in settings.files().items()}
@@ -62,6 +63,7 @@ class ItemFiles:
 
     @cached_property
     def by_name(self) -> dict[str, Source]:
+        """The files of all splits and of `depends`, by name."""
         return {name: each for sources in self.sources.values() for name, each in sources.items()}
 
     def described(self, *splits: str) -> dict[str, list[list[str]]]:
@@ -77,6 +79,7 @@ class ItemFiles:
 
     @property
     def _memory(self) -> FileCache:
+        """The store's cache of file hashes, which saves reading an unchanged file again."""
         return file_memory(self.config, "files")
 
 

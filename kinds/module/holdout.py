@@ -42,9 +42,13 @@ def are_few(files: Files) -> bool:
 
 
 def every_class_on_both_sides(files: Files) -> HoldoutCorrection:
-    """Make a correction that holds out a group of each class, never all its groups, and no copy of a training file."""
+    """Make a function that corrects a random holdout of files, so that each class is in both train and dev.
+
+    A class is a folder. The function also keeps copies of training files out of dev.
+    """
 
     def correct(is_held: DiskArray, units: HoldoutUnits) -> DiskArray:
+        """Return the held-out flags, with a group of each class on each side, and no copy of a training file."""
         # A group of files is known by its draw.
         draws = units.draws[:].tolist()
         groups: dict[int, list[StoredFile]] = defaultdict(list)
@@ -74,7 +78,7 @@ def every_class_on_both_sides(files: Files) -> HoldoutCorrection:
 
 
 def _groups_of_each_class(groups: Mapping[int, Files]) -> list[list[int]]:
-    """List the groups that have a file in each folder, unless the folders are too small to be classes."""
+    """List, for each folder, the groups of files that have a file in it. Folders too small to be classes give none."""
     by_folder = defaultdict(list)
     for draw in sorted(groups):
         for file in groups[draw]:
@@ -85,12 +89,12 @@ def _groups_of_each_class(groups: Mapping[int, Files]) -> list[list[int]]:
 
 
 def some_left_to_train_on(is_held: DiskArray, units: HoldoutUnits) -> DiskArray:
-    """Hold no item out, if otherwise all would be."""
+    """Correct a holdout that took every item, by holding none out. Any other stays as it is."""
     return is_held if count_rows(np.invert, is_held) else DiskArray(len(is_held), bool)
 
 
 def newest_files(files: Files, share: float, key: str) -> HoldoutCorrection:
-    """Make a correction that holds out the newest `share` of the files, by the numbers in their paths."""
+    """Make a function that replaces a random holdout by the newest `share` of the files, by their paths' numbers."""
     dates = [tuple(map(int, re.findall(r"\d+", file.name))) for file in files]
     distinct = sorted(set(dates))
     if len(distinct) < 2:
@@ -104,9 +108,14 @@ def newest_files(files: Files, share: float, key: str) -> HoldoutCorrection:
 
 
 def whole_stretches(overlap: int, share: float) -> HoldoutCorrection:
-    """Make a correction that holds out new windows in stretches, which are long enough to lose both their ends."""
+    """Make a function that replaces a random holdout by runs of neighbours, for items that are overlapping windows.
+
+    An item shares values with the `overlap` items on either side. So each run is longer by that at both ends, which are
+    not scored.
+    """
 
     def correct(is_held: DiskArray, units: HoldoutUnits) -> DiskArray:
+        """Keep the earlier held-out windows, and add evenly spaced stretches within each run of new ones."""
         past = units.past[:]
         held = past == PreviousSplit.HELD_OUT
         if not (held & ~within(overlap, past == PreviousSplit.TRAINED)).any():

@@ -29,7 +29,11 @@ _ItemMaker = Callable[[ModuleLearner], Items]
 
 
 def obstacle_to_inheriting(champion: ModuleChampion, old_rows: KeyedRows | None, score: Scorer) -> str | None:
-    """Say why training cannot start from the champion's weights, unless they keep its loss on items that it knows."""
+    """Say why training cannot start from the champion's weights, or return None if it can.
+
+    Tonight's `prepare` may have numbered words, ids or labels anew. So the weights must keep their loss in tonight's
+    module, on items that the champion knows.
+    """
     model = champion.model
     assert model is not None
     if champion.is_prepared_as_tonight():
@@ -59,7 +63,10 @@ def _in_files(paths: Sequence[Path], learner: ModuleLearner) -> Items:
 
 
 def _obstacle(champion: ModuleChampion, score: Scorer, own: float, items_of: _ItemMaker) -> str | None:
-    """Compare the champion's `own` loss with that of its weights in tonight's module."""
+    """Say so if the champion's weights, in tonight's module, are clearly worse than its `own` loss, or else give None.
+
+    `items_of` makes the items to score for a given module.
+    """
     build = partial(untrained, score.maker, score.config, score.data, score.copies)
     base = _loss(lambda: OtherModel(build, score, score.data.record.traits, is_alike=True), items_of, score)
     if not math.isfinite(own + base):

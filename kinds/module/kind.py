@@ -56,22 +56,28 @@ class ModuleKind:
 
     @classmethod
     def find(cls, config: Config) -> Self:
+        """Look up the task's files, and open none."""
         return cls(config, ItemFiles.find(config))
 
     def under(self, config: Config) -> Self:
+        """Return the same files under other settings."""
         return replace(self, config=config)
 
     @cached_property
     def maker(self) -> ModuleMaker:
+        """What builds the module: the one that a program gave, or else the class that the config names."""
         return self.given or NamedModule.of(self.config)
 
     def sources(self) -> list[Source]:
+        """List the files of all splits, without those under `depends`."""
         return [source for split, each in self.files.sources.items() if split != DEPENDS for source in each.values()]
 
     def training_files(self) -> dict[str, str]:
+        """Give the hash of each training file, by its name."""
         return {each.name: each.sha256 for each in self.files.hashed["train"]}
 
     def without(self, names: Collection[str]) -> Self:
+        """Return a copy without these training files."""
         kept = {name: source for name, source in self.files.sources["train"].items() if name not in names}
         return replace(self, files=replace(self.files, sources={**self.files.sources, "train": kept}))
 
@@ -79,12 +85,15 @@ class ModuleKind:
         """Check nothing, since only the module can read its files."""
 
     def describe_data(self) -> object:
+        """List each split's files with their hashes, as a JSON value that changes whenever the data does."""
         return self.files.described("train", "dev", "test")
 
     def describe_model(self) -> dict[str, Any]:
+        """Return a JSON value that changes with the model's settings, its code, or the files that it depends on."""
         return describe_model(self.config) | self.files.described(DEPENDS)
 
     def describe_rows(self, task: str) -> dict[str, Any]:
+        """Return a JSON value of all that decides the task's items and which are held out. Its hash names them."""
         settings = self.config.tasks[task]
         keys = {"module", "options", "dev_fraction"}
         keys.update(key for key in ("holdout", "stream_files") if key in settings.changed_keys())
@@ -96,7 +105,10 @@ class ModuleKind:
         }
 
     def find_rows(self, task: str, champion: Ancestor | None) -> FoundRows:
-        """Take the items as rows if the files are few or the champion's rows are items, and otherwise the files."""
+        """Find the task's rows, which are the units that are held out and compared between nights.
+
+        A row is an item if the files are few or the champion's rows are items, and otherwise a whole file.
+        """
         config = self.config
         settings = config.tasks[task]
         splits = self.files.hashed
@@ -120,6 +132,7 @@ class ModuleKind:
         return with_previous(files_as_rows(splits, sizes, config.seed, correction), job.previous, blocks)
 
     def earlier_rows(self, task: str, ancestor: Ancestor, found: FoundRows) -> EarlierRows | None:
+        """Open an earlier model's rows for pairing with those `found` tonight, or return None if they cannot be."""
         if ancestor.rows:
             stored = ItemRows.of(ancestor.rows)
             earlier = EarlierRows.of(ancestor.rows, stored.values())
@@ -140,6 +153,10 @@ class ModuleKind:
         return earlier
 
     def locate(self, task: str, split: str | None) -> ItemData:
+        """Locate the prepared data by a hash of all that decides it, whether or not it exists yet.
+
+        `split` is a hash of what earlier nights decided about the rows.
+        """
         config = self.config
         training = config.training
         # Preparing tries these on the module.
@@ -152,21 +169,25 @@ class ModuleKind:
         return ItemData(Store(config.store) / config.name / "prepared" / fingerprint, fingerprint, batch_size)
 
     def prepare(self, task: str, rows: KeyedRows, data: TaskData, device: torch.device) -> None:
+        """Try the module on the task's items, and store in `data` which items each split has."""
         found = ItemRows.of(rows)
         prepare_items(self._job(task, found.previous()), found, data, device)
 
     def notices(self, task: str) -> list[str]:
+        """List nothing, since only the module can read its files."""
         return []
 
     def identify_model(self, data: Mapping[str, TaskData]) -> dict[str, Any]:
-        return self._model | {"has_rate": _only(data).record.has_rate}
+        """Describe the module for the hash that names a run, with whether it sets its own learning rate."""
+        return self._model | {"has_rate": _only_task(data).record.has_rate}
 
     def spec(self, data: Mapping[str, TaskData], blocks: Store, refit: Refit | None) -> RunSpec:
-        check_metrics(self.config, _only(data).record.metrics)
+        """Check the config's metrics against the module's, and make the spec that tells workers how to train it."""
+        check_metrics(self.config, _only_task(data).record.metrics)
         return ItemSpec(self.config, data, blocks, traced=self.traced, maker=self.maker)
 
     def review(self, night: Night, device: torch.device) -> Review:
-        """Prepare the data first, since the checks need what that finds out about the items."""
+        """Check tonight's items against the champion's. The data is prepared first, since the checks need that."""
         ((task, rows),) = night.rows.items()
         data = self.locate(task, rows.index().past)
         if not data.is_whole():
@@ -174,17 +195,21 @@ class ModuleKind:
         return review_items(night, Scorer(self.config, self.maker, data, device))
 
     def compare(self, night: Night, review: Review, challenger: Challenger, device: torch.device) -> Comparison:
-        score = Scorer(self.config, self.maker, _only(challenger.data), device)
+        """Score the challenger and any champion for the gate."""
+        score = Scorer(self.config, self.maker, _only_task(challenger.data), device)
         return compare_modules(night, review, challenger.picked, score)
 
     def keep_reference_rows(self, task: str, rows: KeyedRows) -> None:
+        """Store the files of the rows that no run trains on, to compare later challengers with this one."""
         keep_reference_files(rows, self.files)
 
     @cached_property
     def _model(self) -> dict[str, Any]:
+        """The module's settings and the hashes of its code, as JSON values."""
         return self.maker.described()
 
     def _job(self, task: str, previous: Built) -> ModuleJob:
+        """Bundle what preparing the task needs. `previous` is what an earlier model's `prepare` returned."""
         return ModuleJob(self.config, task, self.maker, self.files.hashed, previous)
 
     def _previous(self, champion: Ancestor | None) -> Built:
@@ -199,7 +224,8 @@ class ModuleKind:
         return read_built(folder, read_description(folder)).only_prepared()
 
 
-def _only(data: Mapping[str, TaskData]) -> ItemData:
+def _only_task(data: Mapping[str, TaskData]) -> ItemData:
+    """Return the prepared data of the only task, since a config of type torch has just one."""
     (found,) = data.values()
     assert isinstance(found, ItemData)
     return found

@@ -22,7 +22,8 @@ def with_fewer_targets(
 ) -> Positions:
     """Find the places of the items of which the earlier model leaves out targets, such as tags that it does not know.
 
-    `own` and `tonights` are the same items, as each model makes them.
+    `own` and `tonights` are the same items, as each model makes them. A batch in which the earlier model counts fewer
+    targets is halved until the items at fault stand alone.
     """
     found = []
     waiting = [np.arange(len(own))[start : start + batch_size] for start in range(0, len(own), batch_size)]
@@ -67,7 +68,10 @@ def labels_follow_inputs(learner: ModuleLearner, items: Items, batch_size: int) 
 
 
 def _count_targets(learner: ModuleLearner, items: Items, draws: int = 1) -> list[int]:
-    """Count the targets of the loss in these items as one batch, under so many seeds, unless the step fails."""
+    """Count the targets that the loss covers when these items are one batch, once under each of `draws` seeds.
+
+    The list ends early if the module's step fails.
+    """
     scored = items.at(np.tile(np.arange(len(items)), draws)).scored(learner, len(items))
     counts = []
     with suppress(InputError):

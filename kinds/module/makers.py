@@ -59,7 +59,7 @@ class NamedModule:
         return cls(config, code, imported)
 
     def described(self) -> dict[str, Any]:
-        """Describe the module for the name of a run."""
+        """Describe the module's settings and code, for the hash that names a run."""
         return describe_model(self.config)
 
     def is_importable(self) -> bool:
@@ -71,7 +71,10 @@ class NamedModule:
         return self._unedited().prepare(files, previous)
 
     def build(self, built: Built) -> ModuleLearner:
-        """Build the module from what it prepared."""
+        """Build the module from what its `prepare` returned.
+
+        If the task streams its files, it also gets a name, under which their counts of items are remembered.
+        """
         learner = self._unedited().build(built)
         (task,) = self.config.tasks.values()
         if task.stream_files:
@@ -80,12 +83,15 @@ class NamedModule:
         return learner
 
     def for_a_job(self, build: Callable[[], ModuleLearner], spares: Spares, device: torch.device) -> ModuleLearner:
-        """Take a spare module on this device, or build one, after checking that the code is unedited."""
+        """Get a module for one job on a worker: one that an earlier job built, or else a new one.
+
+        It first refuses code that was edited since the run began.
+        """
         self._unedited()
         return spares.take(build, device)
 
     def watching(self, copies: LocalCopies) -> AbstractContextManager[None]:
-        """Refuse, within the block, code that reads a file which has no part in the name of the run."""
+        """Return a context that refuses code which reads a file whose edits would go unnoticed."""
         return copies.reading_no_others(self.imported)
 
     def save(self, learner: ModuleLearner, folder: Store, data: ItemData, run: str, epoch: int) -> str:
@@ -142,15 +148,20 @@ class GivenModule:
     can_be_retrained: ClassVar[bool] = False
 
     def described(self) -> dict[str, Any]:
-        return {"code": [self.code, self.weights[1].sha256, self.usage.columns, self.first_epoch]}
+        """Describe the module by its code, first weights, columns and first epoch, for the hash that names a run."""
+        _, weights = self.weights
+        return {"code": [self.code, weights.sha256, self.usage.columns, self.first_epoch]}
 
     def is_importable(self) -> bool:
+        """Always false: the module is an object of the user's program, which a fresh process cannot import."""
         return False
 
     def prepare(self, files: Sequence[Path], previous: Built) -> Built:
+        """Prepare nothing, since the program has already built its module."""
         return Built()
 
     def build(self, built: Built) -> ModuleLearner:
+        """Make a copy of the program's module with its first weights, and pair it with its loss."""
         module = build_module(self.module, self.seed)
         load_named(module, _read_weights(*self.weights))
         return Supervised(module, self.loss_spec.build(), self.augmented)
@@ -160,14 +171,15 @@ class GivenModule:
         return build().on(device)
 
     def watching(self, copies: LocalCopies) -> AbstractContextManager[None]:
-        """Watch nothing, since what it takes from any file is in the weights and rows that name the run."""
+        """Return a context that checks no reads. What the module took from any file is in its weights and rows."""
         return nullcontext()
 
     def usage_of(self, learner: ModuleLearner) -> Usage:
-        """Return the usage to store, with the names of the attributes that training has changed."""
+        """Return the record of how the builder trained the module, with the attributes that training has changed."""
         return self.usage.model_copy(update={"changed": tuple(learner.state.changed_attributes())})
 
     def save(self, learner: ModuleLearner, folder: Store, data: ItemData, run: str, epoch: int) -> str:
+        """Write the module to a model folder, under the user's count of epochs, and return the hash of its weights."""
         return save_module(folder, learner.module, self.first_epoch + epoch, self.usage_of(learner))
 
 

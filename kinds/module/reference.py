@@ -29,7 +29,10 @@ _ITEM = "item"
 
 
 def keep_reference_files(rows: KeyedRows, files: ItemFiles) -> None:
-    """Store the files of the reference rows, and their keys. If those files pass the bound, keep no rows at all."""
+    """Store the files and keys of the rows that no run trains on, to compare later challengers on them.
+
+    If those files are too large in all, keep no rows.
+    """
     found = ItemRows.of(rows)
     is_wanted = has(found.marks, RowMark.REFERENCE)
     wanted = found.selection(is_wanted).files if is_wanted.any() else []
@@ -61,7 +64,10 @@ class KeptItems:
     hashes: Hashes | None
 
     def for_each(self, champion: ModuleLearner, *others: ModuleLearner) -> list[Items] | None:
-        """Make the items with the champion and each other module, or return None if they do not get the same ones."""
+        """Make the kept items once with the champion's dataset, and once with each other module's.
+
+        Return None if they do not all get the same items, or get none.
+        """
         made = [Items(each.dataset(self.paths, train=False), self.paths) for each in (champion, *others)]
         if self.hashes is not None:
             if len(set(map(len, made))) > 1:
@@ -76,7 +82,10 @@ class KeptItems:
 
 @contextmanager
 def reference_items(rows: KeyedRows, traits: Traits) -> Iterator[KeptItems | None]:
-    """Lay the files out in a scratch folder. Yield None if there are none that can be scored."""
+    """Copy the files that a version kept out of training to a scratch folder, and yield them for scoring.
+
+    Yield None if they are missing or damaged, or lack a class.
+    """
     with tempfile.TemporaryDirectory(prefix="shardfit-") as folder:
         try:
             kept = _laid_out(rows, Path(folder), traits)

@@ -21,7 +21,10 @@ from shardfit.promotion.limits import CLEAR_ERRORS, CLEAR_EVIDENCE, FEWEST_COMPA
 
 
 def review_items(night: Night, score: Scorer) -> Review:
-    """Check that no items are lost, and that the new and the changed ones look like the champion's."""
+    """Run a module's data checks: that no items are lost, and that new and changed ones look like the champion's.
+
+    The result also says what rules a warm start out, if anything.
+    """
     assert night.champion is not None
     (task,) = night.rows
     champion = ModuleChampion(night, score)
@@ -52,7 +55,10 @@ def _review_change(
     change: str,
     selection: Selection,
 ) -> None:
-    """Score and profile the items that are "new" or "changed", and add what they show to the review."""
+    """Score and profile the items that are "new" or "changed", and add what they show to the review.
+
+    `registered` is the champion's record in the registry, and `champion` the same model, opened on this worker.
+    """
     if not (champion.model and selection):
         return
     match = _match(champion, champion.model, selection)
@@ -83,7 +89,7 @@ def _review_change(
 def _lost_items(
     champion: ModuleChampion, score: Scorer, old_items: Mapping[str, int], old_rows: KeyedRows | None
 ) -> Iterator[str]:
-    """Say if most items, or a whole class, are gone."""
+    """Yield a sentence if most of the champion's items are gone, and one for a class that is gone."""
     limits = score.config.retrain
     traits = champion.origin.traits
     before = champion.data.record.files["train"] if champion.data else ()
@@ -101,9 +107,9 @@ def _lost_items(
         unit = "files"
     if now < limits.min_kept_rows * then:
         yield f"most {unit} are gone: there were {then:,}, and now there are {now:,}."
-    lost = sorted(
-        set(folders_of(each.path for each in before)) - set(folders_of(each.path for each in champion.rows.files))
-    )
+    folders_then = folders_of(each.path for each in before)
+    folders_now = folders_of(each.path for each in champion.rows.files)
+    lost = sorted(set(folders_then) - set(folders_now))
     if traits.is_labelled_by_folder and lost:
         yield f"every file of the class {listed(lost, 5)} is gone."
     elif champion.model and not champion.is_edited:
@@ -111,7 +117,7 @@ def _lost_items(
 
 
 def _left_out(rows: KeyedRows | None, items: int) -> int:
-    """Estimate the items of the rows that a run left out, from the `items` of those that it trained on."""
+    """Estimate how many items a run left out for their age or from an update, from the `items` that it trained on."""
     if rows is None:
         return 0
     counts = rows.index().counts
@@ -138,7 +144,10 @@ def _example(champion: ModuleChampion, selection: Selection) -> str:
 
 
 def _has_lost_its_lead(champion: ModuleChampion, found: Scores, base: Scores) -> bool:
-    """Whether the champion has lost most of its lead over untrained weights, on these items."""
+    """Whether the champion has clearly lost most of its lead over untrained weights, on some items.
+
+    `found` has its scores on them, and `base` those of untrained weights.
+    """
     lead = champion.lead(base)
     rise = found.loss - champion.dev["loss"]
     is_worse = rise > CLEAR_EVIDENCE * found.standard_error

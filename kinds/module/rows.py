@@ -76,6 +76,7 @@ class ItemRows:
 
     @classmethod
     def of(cls, rows: KeyedRows) -> Self:
+        """Open stored rows, with their index and the list of their files."""
         index = rows.index()
         return cls(rows, index, Listing.model_validate(index.source.described))
 
@@ -86,11 +87,12 @@ class ItemRows:
 
     @property
     def files(self) -> list[StoredFile]:
+        """The training files, and then any dev files."""
         return [*self.listing.files["train"], *self.listing.files.get("dev", ())]
 
     @cached_property
     def marks(self) -> NDArray[Any]:
-        """The rows' marks. A held-out window that overlaps a training window loses those that would have it scored."""
+        """The rows' marks. A held-out item that overlaps a training item is not marked for scoring."""
         marks = self.rows.marks()[:]
         if not self.listing.overlap:
             return marks
@@ -106,10 +108,11 @@ class ItemRows:
         return Built(safetensors.torch.load(table["previous"][0].as_py()))
 
     def item_hashes(self) -> Hashes:
+        """Read the hash of each item of train and dev. There are none if the rows are whole files."""
         return np.concatenate([np.zeros(0, np.uint64), *self.rows.blocks.arrays(self.listing.items or ())])
 
     def values(self) -> RowValues:
-        """Describe the rows, for pairing with another night's."""
+        """Describe the rows by the items' hashes or the files' contents, for pairing with another night's."""
         return item_values(self.item_hashes()) if self.are_items else file_values(self.files)
 
     def having(self, mark: RowMark) -> Selection:
@@ -132,7 +135,11 @@ class ItemRows:
 def files_as_rows(
     splits: Splits, sizes: Mapping[str, int], seed: int, correction: HoldoutCorrection | None = None
 ) -> FoundRows:
-    """Take each file as a row. Files of one name are held out together."""
+    """Describe each file as a row, the unit that is held out and compared between nights.
+
+    Files of one name are held out together. A `correction` adjusts the random holdout, by default so that each class is
+    on both sides.
+    """
     files = [*splits["train"], *splits.get("dev", ())]
     groups = [name for split in ("train", "dev") if split in splits for name in group_names(splits[split])]
     draws = DiskArray.holding(np.array([derive_seed(seed, "holdout", name) << 1 for name in groups], np.uint64))
@@ -141,7 +148,7 @@ def files_as_rows(
         training_file_rows=len(splits["train"]),
         draws=draws,
         copies=DiskArray.holding(_copies(files, groups, len(splits["train"]))),
-        source=_source(Listing(files=_listed(splits), items=None)),
+        source=_source(Listing(files=_train_and_dev_files(splits), items=None)),
         ids=[RowId([_NAME], IdTrust.UNLESS_MOVED)],
         groups=draws,
         correction=correction or every_class_on_both_sides(splits["train"]),
@@ -152,7 +159,10 @@ def files_as_rows(
 
 
 def items_as_rows(splits: Splits, items: HashedItems, seed: int, share: float, blocks: RowBlocks) -> FoundRows:
-    """Take each item as a row, and store the items' hashes. `share` is the dev fraction."""
+    """Describe each item as a row, the unit that is held out and compared between nights.
+
+    The items' hashes are stored in `blocks`. `share` is the dev fraction.
+    """
     signed = np.concatenate(list(items.hashes.values()))
     stored = blocks.write_array("keys", DiskArray.holding(signed.view(np.uint64)))
     copies = signed + items.numbers
@@ -164,7 +174,7 @@ def items_as_rows(splits: Splits, items: HashedItems, seed: int, share: float, b
         training_file_rows=len(items.hashes["train"]),
         draws=DiskArray.holding(rehashed(copies ^ derive_seed(seed, "holdout"))),
         copies=DiskArray.holding(copies.view(np.uint64)),
-        source=_source(Listing(files=_listed(splits), items=stored, overlap=items.overlap)),
+        source=_source(Listing(files=_train_and_dev_files(splits), items=stored, overlap=items.overlap)),
         correction=correction,
         # Their files are kept whole, or not at all.
         sizes=DiskArray(len(signed), np.int8),
@@ -172,7 +182,7 @@ def items_as_rows(splits: Splits, items: HashedItems, seed: int, share: float, b
 
 
 def with_previous(found: FoundRows, previous: Built, blocks: RowBlocks) -> FoundRows:
-    """Keep what the champion prepared with the rows, since tonight's module is prepared from it."""
+    """Store with the rows what the champion's `prepare` returned, since tonight's `prepare` is given that."""
     if previous.prepared is None:
         return found
     content = pa.array([pack_tensors(previous.tensors)], pa.large_binary())
@@ -211,7 +221,7 @@ def rows_of_old_data(data: ItemData) -> EarlierRows:
     return EarlierRows(Lineage(values.hashes(), marks, DiskArray(0, np.uint64)), values)
 
 
-def _listed(splits: Splits) -> dict[str, tuple[StoredFile, ...]]:
+def _train_and_dev_files(splits: Splits) -> dict[str, tuple[StoredFile, ...]]:
     return {split: tuple(splits[split]) for split in ("train", "dev") if split in splits}
 
 

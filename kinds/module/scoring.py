@@ -36,7 +36,7 @@ class Scorer:
         self.device = device
         self.copies = LocalCopies(config, data.fingerprint)
         self.copies.paths(data.depends())
-        self._known: WeakKeyDictionary[ModuleLearner, dict[object, Scores]] = WeakKeyDictionary()
+        self._cached_scores: WeakKeyDictionary[ModuleLearner, dict[object, Scores]] = WeakKeyDictionary()
 
     @cached_property
     def untrained(self) -> ModuleLearner:
@@ -46,8 +46,8 @@ class Scorer:
     def __call__(
         self, learner: ModuleLearner, selection: Selection, *, most: int | None = None, batch_size: int | None = None
     ) -> Scores:
-        """Score a module on the selected items, or on a sample of `most`."""
-        known = self._known.setdefault(learner, {})
+        """Score a module on the selected items, or on a sample of `most`. The result is cached."""
+        known = self._cached_scores.setdefault(learner, {})
         positions = None if selection.positions is None else selection.positions.tobytes()
         key = tuple(selection.files), positions, selection.is_ordered, most, batch_size or self.data.batch_size
         if key not in known:
@@ -85,7 +85,7 @@ class Match:
         return round(self.count * len(self.items) / (len(self.items) + len(self.rest.positions)))
 
     def scores_of(self, learner: ModuleLearner) -> Scores:
-        """Score a module of tonight's on both parts."""
+        """Score one of tonight's modules on all the items: those that the earlier model can take, and the rest."""
         parts = (self.score(learner, each, batch_size=self.batch_size) for each in (self.taken, self.rest) if each)
         return sum(parts, Scores(0, {}))
 
@@ -107,7 +107,11 @@ class OtherModel:
         self.learner = load().on(score.device)
 
     def match(self, selection: Selection, *, most: int | None = None, batch_size: int | None = None) -> Match:
-        """Score it on as many of these items as it can take, or of a sample of `most`."""
+        """Score this stored model on those selected items that it can take, or on those of a sample of `most`.
+
+        It may not know some of tonight's labels, ids or words. The result tells which items it took, so that tonight's
+        module can be scored on the same.
+        """
         score = self._score
         paths = score.copies.paths(selection.files)
         if self.is_alike:
@@ -152,10 +156,14 @@ class OtherModel:
 
     @cached_property
     def _on_cpu(self) -> ModuleLearner:
+        """The model on the CPU, where an id that is out of range raises an error and does not ruin the process."""
         return self.learner if self._score.device.type == "cpu" else self._load()
 
     def _on_its_own_items(self, selection: Selection, batch_size: int | None) -> Match | None:
-        """Score the model on whole files, though it cuts them into other items, as another tokenizer does."""
+        """Score the model on the items that its own dataset makes of whole files, or return None if it fails.
+
+        That is for a model that cuts files otherwise than tonight's does, as with another tokenizer.
+        """
         with suppress(InputError):
             items = selection.items(self.learner, self._score.copies).shuffled()
             items, scores = self._scored(items, batch_size)
@@ -169,7 +177,10 @@ class OtherModel:
         return with_fewer_targets(self.learner, items, score.untrained, tonights, batch_size or score.data.batch_size)
 
     def _scored(self, items: Items, batch_size: int | None) -> tuple[Items, Scores]:
-        """Return the items that it can take, and its scores on them."""
+        """Score the model, and return the items that it can take with its scores on them.
+
+        If it fails or leaves targets out, the items at fault are found batch by batch, and dropped.
+        """
         size = batch_size or self._score.data.batch_size
         batches = [np.arange(len(items))[start : start + size] for start in range(0, len(items), size)]
         try:
@@ -180,17 +191,17 @@ class OtherModel:
                 raise
             taken = []
             if self._runs_on_cpu:
-                taken = [_taken(self._on_cpu, items, batch) for batch in batches]
+                taken = [_usable_places(self._on_cpu, items, batch) for batch in batches]
         else:
             if self.is_alike or not len(items) or (scores.is_finite and scores.rows >= len(items)):
                 return items, scores
             # It leaves out a label that it does not know, as with ignore_index.
-            taken = [_taken(self.learner, items, batch) for batch in batches]
+            taken = [_usable_places(self.learner, items, batch) for batch in batches]
         items = items.at([place for places in taken for place in places])
         return items, self._score.of_items(self.learner, items, size)
 
 
-def _taken(learner: ModuleLearner, items: Items, places: Positions) -> list[int]:
+def _usable_places(learner: ModuleLearner, items: Items, places: Positions) -> list[int]:
     """List the places of a batch that the model can take. Halve the batch until the items at fault stand alone."""
     with suppress(InputError):
         (batch,) = items.at(places).scored(learner, len(places))
@@ -198,11 +209,15 @@ def _taken(learner: ModuleLearner, items: Items, places: Positions) -> list[int]
             return list(places)
     if len(places) == 1:
         return []
-    return [place for half in np.array_split(places, 2) for place in _taken(learner, items, half)]
+    return [place for half in np.array_split(places, 2) for place in _usable_places(learner, items, half)]
 
 
 def _extreme_batches(items: Items, learner: ModuleLearner, size: int) -> list[int]:
-    """Find the numbers of the batches that hold the highest and the lowest value of each part."""
+    """Find the numbers of the batches that hold the highest and the lowest value of each tensor or column of ids.
+
+    If any batch has an id that is out of a model's range, one of these does.
+    """
+    # By the part's name, its column and a sign: the highest value times that sign, and the number of its batch.
     highest: dict[tuple[str, int, int], tuple[float, int]] = {}
     for number, start in enumerate(range(0, len(items), size)):
         batch = items.batch(learner, range(start, min(start + size, len(items))), number)

@@ -15,7 +15,10 @@ from shardfit.storage.runs.night_findings import Breakdown, SegmentScores
 def module_breakdown(
     score: Scorer, challenger: ModuleLearner, champion: ModuleLearner | None = None, match: Match | None = None
 ) -> Breakdown:
-    """Score each segment of the items that both models can take, or with no `match` the challenger alone."""
+    """Score both models in each segment of `retrain.segments`, on the dev items that `match` says both can take.
+
+    Without a champion or such items, score the challenger alone on all dev items.
+    """
     if not (champion and match and len(match.items)):
         match = None
     selection = match.taken if match else score.data.selection("dev")

@@ -44,6 +44,7 @@ class _Opened:
     copied: set[Place] = field(default_factory=set)
 
 
+# At most one entry: that of the data which this worker had last.
 _opened: list[_Opened] = []
 
 
@@ -55,17 +56,21 @@ class ItemSpec(RunSpec):
 
     @property
     def _data(self) -> ItemData:
+        """The prepared data of the run's only task."""
         (data,) = self.data.values()
         assert isinstance(data, ItemData)
         return data
 
     def objectives(self) -> dict[str, Objective]:
+        """Return no task weights or losses, since the module's `step` computes its own loss."""
         return {}
 
     def new_network(self) -> ModuleLearner:
+        """Build the user's module as it was before training."""
         return untrained(self.maker, self.config, self._data, self._open().copies)
 
     def start_weights(self, network: Learner) -> str | None:
+        """Load the weights of model.init_from, if that is set, and perhaps say what was done."""
         assert isinstance(network, ModuleLearner)
         parent = self.config.model.init_from
         (task,) = self.config.tasks.values()
@@ -82,6 +87,7 @@ class ItemSpec(RunSpec):
         device: torch.device,
         steps: Mapping[str, int] | None = None,
     ) -> Replica:
+        """Make the replica that trains the module on one shard of a round, with its batches loaded as it goes."""
         assert isinstance(network, ModuleLearner)
         context = TrainingContext(self.config.parallel.sub_models, sum(shard.rows.values()))
         batches = self._steps(network, round_, shard, steps)
@@ -89,7 +95,10 @@ class ItemSpec(RunSpec):
         return ModuleReplica(network, context, batches, shard.seed, traced=self.traced, precision=precision)
 
     def tallies(self, network: Learner, task: str, split: str, chunk: int) -> Iterator[tuple[bool, Tally | None]]:
-        """Tally a chunk's batches. The even ones are one half of the rows, and the odd ones the other."""
+        """Score one chunk of dev or test, and yield each batch's half of the rows with its tally.
+
+        The even batches are one half, and the odd ones the other. A tally whose loss is not finite is given as None.
+        """
         assert isinstance(network, ModuleLearner)
         data = self._data
         batches = self._data.batches(split)[chunk]
@@ -98,14 +107,17 @@ class ItemSpec(RunSpec):
         if data.record.gathers_outputs:
             tallies = _by_halves(network, list(found))
         for number, tally in enumerate(tallies, batches.start):
-            yield bool(number % 2), tally if tally.is_finite else None
+            is_second_half = bool(number % 2)
+            yield is_second_half, tally if tally.is_finite else None
         self._open().copies.require_unchanged()
 
     def save(self, network: Learner, folder: Store, *, run: str, epoch: int) -> str:
+        """Write a model folder, and return the hash of its weights."""
         assert isinstance(network, ModuleLearner)
         return self.maker.save(network, folder, self._data, run, epoch)
 
     def _blank_network(self, device: torch.device) -> Learner:
+        """Get a module for a new job to load its weights into. Cached datasets are dropped if a file has changed."""
         # Each job starts here. Files that were only written again are looked up afresh, and others are refused then.
         _opened[:] = [each for each in _opened if each.copies.are_unchanged()]
         return self.maker.for_a_job(self.new_network, self._open().spares, device)
@@ -136,7 +148,7 @@ class ItemSpec(RunSpec):
         return None
 
     def _open(self) -> _Opened:
-        """Return what this worker keeps of the run's data, and drop what it kept of any other."""
+        """Return the files, datasets and modules that this worker keeps for the run's data, and drop any other's."""
         data = replace(self._data, batch_size=1)
         if not (_opened and _opened[0].data == data):
             copies = LocalCopies(self.config, data.fingerprint)
@@ -144,7 +156,10 @@ class ItemSpec(RunSpec):
         return _opened[0]
 
     def _items(self, learner: ModuleLearner, split: str) -> Items:
-        """Return a split's items, which are made once, and show their dataset the learner's present state."""
+        """Return a split's items, which a worker makes only once.
+
+        The module that their dataset refers to first gets the `learner`'s present buffers and attributes.
+        """
         opened = self._open()
         if split not in opened.items:
             # A module of its own, so that the dataset cannot come to depend on weights that only this worker had.

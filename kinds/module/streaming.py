@@ -68,7 +68,7 @@ class FileStream:
         return cls(task.stream_files, Store(config.store) / config.name / "hashes", depends, copies)
 
     def path(self, file: StoredFile, source: Source) -> StreamedPath:
-        """Return the path that a file has once it is fetched."""
+        """Return the path that a file has once it is fetched. Opening that path fetches it."""
         key = digest([file.name, file.sha256])
         if is_local(source.location):
             return StreamedPath.of(Path(source.path), self, key)
@@ -82,11 +82,11 @@ class FileStream:
         return self.copies.fetch(*self._remote[key]) if self.copies and key in self._remote else None
 
     def recall_counts(self, module: str) -> Counts:
-        """Read the counts that were stored for this module, if any."""
+        """Read the stored number of items in each file, as this module counted them, if there are any."""
         return self._remembered().get(module + self.depends, {})
 
     def note_counts(self, module: str, counts: Counts) -> None:
-        """Store a module's counts, and forget those of the oldest modules."""
+        """Store how many items a module finds in each file, and forget the counts of the oldest modules."""
         name = module + self.depends
         others = [(each, known) for each, known in self._remembered().items() if each != name]
         kept = [*others, (name, counts)][-_REMEMBERED_MODULES:]

@@ -37,25 +37,29 @@ class Built:
         return prepared
 
     def with_prepared(self, prepared: Mapping[str, Any]) -> "Built":
-        return self._with("prepared", _with_plain_dicts(prepared))
+        """Return a copy that also holds what the class's `prepare` returned."""
+        return self._with_part("prepared", _with_plain_dicts(prepared))
 
     def only_prepared(self) -> "Built":
         """Keep only what `prepare` returned."""
         return Built({name: each for name, each in self.tensors.items() if name.startswith("prepared/")})
 
     def with_scaling_of(self, earlier: "Built") -> "Built":
-        """Put back the fractions that an earlier model prepared, such as means, and keep the words and ids."""
+        """Return a copy with the scaling that an `earlier` model prepared, but with this one's words and ids.
+
+        Scaling is any prepared value with fractions, such as a mean.
+        """
         prepared = self.only_prepared().tensors
         others = {name: each for name, each in self.tensors.items() if name not in prepared}
         return Built(others).with_prepared(_with_old_fractions(self.prepared or {}, earlier.prepared))
 
     def with_lazy(self, tensors: Mapping[str, Tensor]) -> "Built":
         """Add the values that the first batch gave to lazy layers."""
-        return self._with("lazy", dict(tensors))
+        return self._with_part("lazy", dict(tensors))
 
     def with_unfrozen(self, names: Collection[str]) -> "Built":
         """Add the names of the parameters that start frozen and are trained later."""
-        return self._with("unfrozen", sorted(names))
+        return self._with_part("unfrozen", sorted(names))
 
     def with_state_of(self, module: nn.Module) -> "Built":
         """Add the shapes and attributes of a module that was just built, such as a vocabulary that it read."""
@@ -63,10 +67,10 @@ class Built:
         buffers = {name: checksum(each) for name, each in saved_buffers(module).items()}
         values = ModuleState(module).values()
         attributes = {place: value for place, value in values.items() if _may_be_learnt(place, value)}
-        return self._with("shapes", shapes)._with("buffers", buffers)._with("attributes", attributes)
+        return self._with_part("shapes", shapes)._with_part("buffers", buffers)._with_part("attributes", attributes)
 
     def complete(self, module: nn.Module) -> None:
-        """Give lazy layers their values, and settle which parameters are trained."""
+        """Give a new module's lazy layers their stored first values, and mark the parameters that will be trained."""
         first_values = self._part("lazy") or {}
         for name, lazy in lazy_tensors(module).items():
             if name in first_values:
@@ -78,7 +82,7 @@ class Built:
                 mark_as_trained(parameter)
 
     def restore_shapes(self, module: nn.Module) -> None:
-        """Give a module's tensors the shapes that they had."""
+        """Resize a module's tensors to the shapes that they had when it was first built, cutting or padding with 0."""
         own = _tensors_of(module)
         for name, shape in (self._part("shapes") or {}).items():
             if name in own and own[name].shape != shape:
@@ -87,7 +91,7 @@ class Built:
                 own[name].data = resized(own[name].data, own[name].new_zeros(shape))
 
     def restore(self, module: nn.Module) -> None:
-        """Give a module the shapes and attributes that it had, whatever its `__init__` has read since."""
+        """Give a module the shapes and attributes of its first build, whatever its `__init__` has read since."""
         self.restore_shapes(module)
         if attributes := self._part("attributes"):
             state = ModuleState(module)
@@ -99,13 +103,15 @@ class Built:
 
     def unchanged_buffers(self, tensors: Mapping[str, Tensor]) -> set[str]:
         """Name the buffers among a trained model's tensors that training left as they were."""
-        marks = self._part("buffers") or {}
-        return {name for name, mark in marks.items() if name in tensors and checksum(tensors[name]) == mark}
+        checksums = self._part("buffers") or {}
+        return {name for name, first in checksums.items() if name in tensors and checksum(tensors[name]) == first}
 
     def _part(self, name: str) -> Any:
+        """Unpack the value that is stored under this name, or return None if there is none."""
         return unpack_tree(self.tensors, _CPU, f"{name}/")
 
-    def _with(self, name: str, tree: Any) -> "Built":
+    def _with_part(self, name: str, tree: Any) -> "Built":
+        """Return a copy that also holds `tree`, packed as tensors under this name."""
         return Built({**self.tensors, **pack_tree(tree, f"{name}/")})
 
 
@@ -128,7 +134,10 @@ def has_fractions(value: Any) -> bool:
 
 
 def _with_old_fractions(new: Any, old: Any) -> Any:
-    """Copy a tree, with the values of `old` wherever those or its own have fractions."""
+    """Copy the nested value `new`, with the numbers of `old` wherever either has fractions.
+
+    So scaling, such as means, comes from `old`, while whole numbers, such as ids, stay new.
+    """
     if isinstance(new, dict) and isinstance(old, dict):
         return {key: _with_old_fractions(each, old.get(key)) for key, each in new.items()}
     if isinstance(new, list | tuple) and isinstance(old, list | tuple):
@@ -144,6 +153,7 @@ def _with_old_fractions(new: Any, old: Any) -> Any:
 
 
 def _tensors_of(module: nn.Module) -> dict[str, Tensor]:
+    """Collect a module's parameters and saved buffers, by name."""
     return {**dict(module.named_parameters()), **saved_buffers(module)}
 
 

@@ -21,6 +21,7 @@ class IgnoredLabels(TorchFunctionMode):
         self.weights: Tensor | None = None
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Run a torch function, and note its arguments if it is the first cross-entropy with class labels."""
         if function in (functional.cross_entropy, functional.nll_loss) and self.labels is None:
             given = inspect.signature(function).bind(*args, **kwargs or {})
             given.apply_defaults()

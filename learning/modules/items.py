@@ -41,6 +41,8 @@ PROFILED_ITEMS = 256
 
 
 class ScoredBatch(NamedTuple):
+    """One batch's values for each target, their tally, and the outputs that the module's `metrics` needs."""
+
     values: Values
     tally: ValueTally
     outputs: Values
@@ -69,7 +71,7 @@ class Items:
         return tuple(self.dataset.counts) if isinstance(self.dataset, FileByFile) else ()
 
     def at(self, places: Any) -> "Items":
-        """Select the items at these places."""
+        """Select the items at these places, which are indices into this selection and not into the dataset."""
         return replace(self, positions=self._positions(places))
 
     def sample(self, most: int) -> "Items":
@@ -84,7 +86,10 @@ class Items:
         return self.at(np.linspace(0, len(self) - 1, min(len(self), most)).round())
 
     def shuffled(self) -> "Items":
-        """Shuffle the items for scoring. A loss may depend on the whole batch, and a file is often sorted."""
+        """Shuffle the items for scoring, the same way each time. A loss may depend on the whole batch.
+
+        Streamed items are mixed only within a few files at a time, so that each file is opened once.
+        """
         draws = np.random.default_rng(0)
         order = draws.permutation(len(self))
         if isinstance(self.dataset, FileByFile):
@@ -123,7 +128,7 @@ class Items:
             return learner.collate(self.load(places, seed))
 
     def profiled(self) -> Iterator[Any]:
-        """Yield a sample for the profile, one item at a time."""
+        """Yield a fixed sample of the items one at a time, for measuring the size of their values."""
         sample = self.sample(PROFILED_ITEMS)
         return (sample.load([place], place)[0] for place in range(len(sample)))
 
@@ -136,6 +141,7 @@ class Items:
         seed_generators(seed)
 
         def key_at(place: int) -> int:
+            """Hash one item. If loading draws random numbers, it is seeded first, so that the hash repeats."""
             stop_if_cancelled()
             return key_of(self.load([place], seed if is_random else None))
 
@@ -150,9 +156,10 @@ class Items:
         loaders: int,
         following: Shard | None = None,
     ) -> Iterator[Step]:
-        """Load a shard's training steps. Empty ones make up any further `steps`, to keep pace with longer shards.
+        """Load the training steps of a shard: each one's progress, its number of items, and a batch per sub-model.
 
-        A stream ends by fetching the first files of the `following` shard.
+        Empty ones make up any further `steps`, to keep pace with longer shards. A stream ends by fetching the first
+        files of the `following` shard.
         """
         (pieces,) = shard.pieces.values()
         order = self._order_in(shard)
@@ -163,13 +170,15 @@ class Items:
         collator = learner.collator(train=True)
 
         def load(items: Items, step: int) -> Step:
+            """Load one step: its progress through the shard, its number of items, and each batch with its size."""
             parts = [places[step]] if sub_models == 1 else np.array_split(places[step], sub_models)
             batches = [
                 (items.batch(collator, part, derive_seed(shard.seed, "items", step, number)), len(part))
                 for number, part in enumerate(parts)
                 if len(part)
             ]
-            return progress[step][0], len(places[step]), batches
+            share_done, _ = progress[step]
+            return share_done, len(places[step]), batches
 
         # Two shards may share a file, and must then find its items in the same order.
         seeds = {piece.chunk: piece.order_seed for piece in pieces}
@@ -181,12 +190,16 @@ class Items:
     def scored(
         self, learner: ModuleLearner, batch_size: int, loaders: int = 0, batches: range | None = None
     ) -> Iterator[ScoredBatch]:
-        """Score batch by batch, so that no activation outlives its batch. Any draws are the same for every model."""
+        """Yield the module's scores on each batch of the items, or on the `batches` with these numbers.
+
+        No activation outlives its batch, and any random draws are the same for every model.
+        """
         numbers = range(math.ceil(len(self) / batch_size)) if batches is None else batches
         places = [range(len(self))[number * batch_size :][:batch_size] for number in numbers]
         collator = learner.collator(train=False)
 
         def load(items: Items, turn: int) -> tuple[Any, int]:
+            """Load the batch whose turn it is, and return it with its number of items."""
             return items.batch(collator, places[turn], derive_seed("items", numbers[turn])), len(places[turn])
 
         loaded = self._loaded(load, places, self._useful_loaders(learner, loaders), {}, [])
@@ -217,7 +230,10 @@ class Items:
         seeds: Mapping[int, int],
         afterwards: Sequence[int],
     ) -> Iterator[Loaded]:
-        """Load each batch of `places`, ahead of its use. The last two arguments are for `FileByFile.in_windows`."""
+        """Yield `load(items, number)` for each batch of `places`, loaded ahead by so many `loaders`.
+
+        For streamed files, `seeds` has the seed of each file, and the files in `afterwards` are fetched at the end.
+        """
         if not isinstance(self.dataset, FileByFile):
             yield from loaded_ahead(partial(load, self), range(len(places)), loaders)
             return
@@ -245,7 +261,7 @@ class Items:
         return drawn(self.running_weights, len(order), derive_seed(shard.seed, "draws"))
 
     def _useful_loaders(self, learner: ModuleLearner, loaders: int) -> int:
-        """Use no loader process for a batch that is quicker to take than to send."""
+        """Return how many loader processes to use: none if a batch is quicker to take than to send."""
         return 0 if self._stacks_at_once(learner) else loaders
 
     def _stacks_at_once(self, learner: ModuleLearner) -> bool:
@@ -253,10 +269,12 @@ class Items:
         return bool(tensors_of(self.dataset)) and not learner.method("collate")
 
     def _positions(self, places: Any) -> Positions:
+        """Turn indices into this selection into positions in the dataset."""
         positions = np.array(places, dtype=np.int64)
         return positions if self.positions is None else np.asarray(self.positions[positions], dtype=np.int64)
 
     def _item(self, position: int) -> Any:
+        """Load the item at this position of the dataset. If that fails, name it and its file in the error."""
         try:
             return self.dataset[position]
         except Exception:  # The user's code may raise anything.
@@ -279,14 +297,17 @@ def key_of(item: Any) -> int:
 
 
 def _pickled(thing: Any) -> bytes:
+    """Pickle an object so that equal values give equal bytes, for hashing."""
     content = io.BytesIO()
     _ByValue(content, protocol=5).dump(thing)
     return content.getvalue()
 
 
 class _ByValue(pickle.Pickler):
+    """A pickler whose output depends only on the values of tensors."""
+
     def reducer_override(self, thing: Any) -> Any:
-        """Pickle a tensor as its key. PyTorch's own pickle of a tensor holds its address."""
+        """Pickle a tensor as the hash of its values. PyTorch's own pickle of a tensor holds its address."""
         return (list, ([key_of(thing)],)) if isinstance(thing, Tensor) else NotImplemented
 
 

@@ -20,14 +20,17 @@ class _WatchedRow(dict[str, Any]):
         self._asked = asked
 
     def __getitem__(self, column: str) -> Any:
+        """Look a column up, and note that it was asked for."""
         self._asked.add(column)
         return super().__getitem__(column)
 
     def __contains__(self, column: object) -> bool:
+        """Tell whether the row has a column, and note that it was asked for."""
         self._asked.add(str(column))
         return super().__contains__(column)
 
     def get(self, column: str, default: Any = None) -> Any:
+        """Look a column up with a default, and note that it was asked for."""
         self._asked.add(column)
         return super().get(column, default)
 
@@ -56,7 +59,10 @@ def labelled_items_of(learner: ModuleLearner, rows: Sequence[Mapping[str, Any]],
 
 
 def _require_labels(items: Sequence[Any], trained: ItemProfile, constant_columns: int) -> None:
-    """Refuse items that lack a part, or have more parts that never vary than the rows account for."""
+    """Refuse items that seem to have no label, by comparing their parts with those of the `trained` items.
+
+    A label is missing if a part is, or if more parts have stopped varying than the rows have `constant_columns`.
+    """
     values = defaultdict(set)
     for item in items:
         for name, part in parts_of(item):

@@ -49,7 +49,7 @@ class ModuleLearner(Learner):
         return next(self.module.parameters()).device
 
     def on(self, device: torch.device) -> Self:
-        """Move the module, with the attributes that it needs there."""
+        """Move the module to a device, with any tensors in plain attributes that it needs there."""
         if device.type == "cpu":
             return self
         self.to(device)
@@ -79,7 +79,11 @@ class ModuleLearner(Learner):
         return self._read(list(files), train, None)
 
     def _read(self, files: list[Path], train: bool, seed: int | None) -> Any:
-        """Call the module's `dataset`. An iterable is read to its end, and only a stream has a `seed` for that."""
+        """Call the module's `dataset` on these files, and return something that can be indexed.
+
+        An iterable is read to its end, under `seed`. For training that is allowed only with a seed, which a stream
+        gives.
+        """
         named = listed(["/".join(each.parts[-2:]) for each in files], 3)
         with own_generators(seed=0):
             dataset = self.on_the_host()._call("dataset", files, train, on=f" on {named}")
@@ -99,16 +103,21 @@ class ModuleLearner(Learner):
             return list(dataset)
 
     def collate(self, items: list[Any]) -> Any:
+        """Join items into a batch, with the module's `collate` or else PyTorch's default."""
         if self.method("collate"):
             return self._call("collate", items)
         with blaming("The items do not stack into a batch", "Give the module a collate(self, items) that pads them"):
             return default_collate(items)
 
     def collator(self, *, train: bool) -> "ModuleLearner":
-        """Return what collates for a whole job. In any process and at any step, it sees the module as it is now."""
+        """Return the learner whose `collate` a whole job uses: a copy of the module as it is now, if it has one.
+
+        Batches then do not depend on which process makes them, or at which step.
+        """
         return ModuleLearner(snapshot(self.module, {})).train(train) if self.method("collate") else self
 
     def item(self, row: Mapping[str, Any]) -> Any:
+        """Make an item from a row of input, with the module's `item`."""
         if not self.method("item"):
             raise InputError(
                 "The module reads files and not rows. Add item(self, row), which makes an item from a dict."
@@ -131,9 +140,11 @@ class ModuleLearner(Learner):
         return weights
 
     def step(self, batch: Any, items: int) -> Values:
+        """Run the module's `step` on a batch of so many `items`, and return its loss and metrics for each target."""
         return checked_values(self._call("step", self.placed(batch)), items)
 
     def step_and_tally(self, batch: Any, items: int) -> tuple[Values, ValueTally]:
+        """Run the module's `step`, and return its values for each target together with their sums."""
         values = self.step(batch, items)
         return values, ValueTally.of(values)
 
@@ -156,6 +167,7 @@ class ModuleLearner(Learner):
             return {str(name): float(each) for name, each in given.items()}
 
     def predict(self, batch: Any) -> Any:
+        """Run the module's `predict` on a batch, or refuse a module that has none."""
         if not self.method("predict"):
             raise InputError("The module has no predict(self, batch). Add one that returns the output columns.")
         return self._call("predict", self.placed(batch))
@@ -168,7 +180,7 @@ class ModuleLearner(Learner):
         return dict(self.module.named_parameters())
 
     def trained_tensors(self) -> dict[str, Tensor]:
-        """Name the parameters and buffers of the flat vector."""
+        """Collect by name the trained parameters and saved buffers, which replicas exchange as one flat vector."""
         parameters = {name: each.detach() for name, each in self.module.named_parameters() if is_trained(each)}
         return parameters | saved_buffers(self.module)
 
@@ -178,12 +190,14 @@ class ModuleLearner(Learner):
         return bool(self.method("rate") or (optimizer and not takes(optimizer, 0)))
 
     def own_optimizers(self, steps: int) -> OwnOptimizers | None:
+        """Call the module's `optimizer`, with the run's number of `steps` if it takes that. None if it has none."""
         if not (optimizer := self.method("optimizer")):
             return None
         arguments = () if takes(optimizer, 0) else (steps,)
         return own_optimizers(self.module, lambda: self._call("optimizer", *arguments))
 
     def own_rate(self, step: int, steps: int) -> float | None:
+        """Ask the module's `rate` for the factor on the learning rate at this step. None if it has no such method."""
         if not self.method("rate"):
             return None
         rate = self._call("rate", step, steps)
@@ -193,19 +207,23 @@ class ModuleLearner(Learner):
         return float(rate)
 
     def after_step(self, step: int) -> None:
+        """Call the module's `after_step` if it has one, and refuse any unforeseen freezing or unfreezing."""
         if self.method("after_step"):
             self._call("after_step", step)
         self.state.check_flags()
 
     def changed_state(self) -> dict[str, Tensor]:
+        """Pack what training has changed besides the trained weights: frozen parameters and attributes."""
         return self.state.changes()
 
     def load_changed_state(self, state: Mapping[str, Tensor]) -> None:
+        """Put back what `changed_state` packed. Changes are tracked from the module as it was before this call."""
         self.state = ModuleState(self.module)
         self.state.load(state)
         self.stored_attributes = {name: each for name, each in state.items() if name.startswith(ATTRIBUTES)}
 
     def _call(self, name: str, *arguments: Any, on: str = "") -> Any:
+        """Call a method of the user's module, and name it in any error. `on` adds what it was called on."""
         with blaming(f"The module's {name} failed{on}", "Fix the module or the data"):
             return getattr(self.module, name)(*arguments)
 

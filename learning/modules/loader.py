@@ -59,7 +59,10 @@ class WindowLoader:
         self._seconds_per_batch: float | None = None
 
     def batches(self, load: Callable[[int], Batch], numbers: range) -> Iterator[Batch]:
-        """Yield `load` of each number, in order."""
+        """Yield `load` of each number, in order. Processes are forked only if that is quicker than loading here.
+
+        The very first batch is timed to tell.
+        """
         if not _can_fork(self._processes):
             yield from map(load, numbers)
             return
@@ -119,6 +122,7 @@ class _Loader(Generic[Batch]):
         )
 
     def stop(self) -> None:
+        """Kill the loading process and reap it, unless it has gone already."""
         self._pipe.close()
         with suppress(ProcessLookupError, ChildProcessError):
             os.kill(self._process, signal.SIGKILL)
@@ -135,7 +139,7 @@ class _Loader(Generic[Batch]):
             sending.close()
             return
         try:
-            _leave_the_parent(parent)
+            _detach_from_parent(parent)
             _reopen(positions)
             self._serve(sending)
         finally:
@@ -156,10 +160,11 @@ class _Loader(Generic[Batch]):
             sending.send_bytes(content.getbuffer())
 
 
-def _leave_the_parent(parent: int) -> None:
+def _detach_from_parent(parent: int) -> None:
     """Drop what a forked child must not share with its parent, and make it end with the parent."""
 
     def end_with_it() -> None:
+        """Wait until the parent process is gone, and then exit."""
         while os.getppid() == parent:
             time.sleep(_POLL_SECONDS)
         os._exit(0)
@@ -188,7 +193,10 @@ def _file_positions() -> dict[int, int]:
 
 
 def _reopen(positions: Mapping[int, int]) -> None:
-    """Give each file a position of this process's own, which it would else share with the parent and other loaders."""
+    """Open each file descriptor afresh in a forked child, at its given position.
+
+    Otherwise the child would share the file's position with the parent and the other loaders.
+    """
     for descriptor, position in positions.items():
         # It may have been closed just before the fork.
         with suppress(FileNotFoundError):
@@ -201,6 +209,8 @@ def _reopen(positions: Mapping[int, int]) -> None:
 
 
 class _Pickler(pickle.Pickler):
+    """Pickles a batch for the pipe to the parent process."""
+
     def reducer_override(self, thing: Any) -> Any:
         """Pickle a tensor by its values. PyTorch's own way is slow, and sends all of a tensor for a slice."""
         if type(thing) is not Tensor or thing.is_sparse or thing.requires_grad:

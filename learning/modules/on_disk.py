@@ -16,6 +16,7 @@ class TensorsOnDisk(Mapping[str, Tensor]):
     """Named tensors as they are now. It pickles as the names of its files, which last as long as the original."""
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        """Write each tensor to a file in a temporary folder, which is deleted along with this object."""
         folder = Path(tempfile.mkdtemp(prefix="shardfit-"))
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         self._files: dict[str, tuple[Path, torch.dtype, torch.Size]] = {}
@@ -25,6 +26,7 @@ class TensorsOnDisk(Mapping[str, Tensor]):
             self._files[name] = file, tensor.dtype, tensor.shape
 
     def __getitem__(self, name: str) -> Tensor:
+        """Map a tensor's file into memory. Writing to the tensor leaves the file as it is."""
         file, dtype, shape = self._files[name]
         return torch.from_file(str(file), shared=False, size=shape.numel(), dtype=dtype).view(shape)
 

@@ -15,7 +15,11 @@ _FORM = "Return an optimizer, a list of them, or a tuple such as (optimizer, sch
 
 
 def own_optimizers(module: nn.Module, make: Callable[[], Any]) -> OwnOptimizers:
-    """Call `make`, and sort what it returns. A scheduler that is only an attribute is left to any `after_step`."""
+    """Call `make`, which runs a module's `optimizer`, and sort the result into optimizers and schedulers.
+
+    Refuse schedulers that cannot work. One that is only an attribute of the module is left to its `after_step`, if it
+    has that.
+    """
     # An optimizer that picks its parameters by requires_grad must also get those that are frozen for a while.
     frozen = [each for each in trainable(module) if not each.requires_grad]
     for parameter in frozen:

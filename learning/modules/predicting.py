@@ -45,7 +45,7 @@ class Sample(Record):
 
     @contextmanager
     def laid_out(self, file: Path) -> Iterator[Path | None]:
-        """Yield a file with those bytes, or None if `file` no longer starts with them."""
+        """Yield the path of a file that holds just the sampled bytes, or None if `file` no longer starts with them."""
         content = b""
         with suppress(OSError), file.open("rb") as stream:
             content = stream.read(self.size)
@@ -62,7 +62,10 @@ class Sample(Record):
 
 
 def choose_samples(learner: ModuleLearner, files: Mapping[str, Path]) -> tuple[Sample, ...]:
-    """Sample a few files: the first lines if the dataset takes those, or else the whole file if it is small."""
+    """Pick a few training files, on whose items a later load can check that the module still predicts the same.
+
+    Of each, the sample is the first lines if the dataset takes those, or else the whole file if it is small.
+    """
     names = list(files)
     places = np.linspace(0, len(names) - 1, min(len(names), _SAMPLED_FILES)).round().astype(int)
     samples = (_sample_of(learner, names[place], files[names[place]]) for place in places)
@@ -126,7 +129,7 @@ def answers_to(learner: ModuleLearner, items: Sequence[Any], seed: int = 0) -> A
 
 
 def answers_of(columns: Columns) -> Answers:
-    """Thin out each column to a few numbers and hashes."""
+    """Thin out each column of predictions to a few numbers and hashes, to be compared at a later load."""
     answers = {}
     for name, column in columns.items():
         values = [leaf for _, leaf in leaves_of(column)]
@@ -136,25 +139,28 @@ def answers_of(columns: Columns) -> Answers:
 
 
 def _answer(value: Any) -> float | str:
+    """Keep a finite number as it is, and hash any other predicted value, since that may quote the input."""
     if isinstance(value, float) and math.isfinite(value):
         return value
     return hashlib.sha256(repr(value).encode()).hexdigest()[:_HASH_DIGITS]
 
 
 def differing_columns(then: Answers, now: Answers) -> list[str]:
-    """List the columns that are gone or have other values. A further column changes nothing."""
+    """List the predicted columns of `then` that are gone or have other values `now`. A further one does not count."""
     return [name for name, values in then.items() if name not in now or not _agree(values, now[name])]
 
 
 def _agree(then: Sequence[float | str], now: Sequence[float | str]) -> bool:
-    """Tell whether nearly all answers are the same, up to rounding."""
+    """Tell whether two lists of predicted values are nearly all the same, up to rounding."""
     if len(then) != len(now):
         return False
     scale = max((abs(each) for each in then if isinstance(each, float)), default=0.0)
     misses = 0
     for old, new in zip(then, now, strict=True):
         if isinstance(old, float) and isinstance(new, float):
-            misses += abs(old - new) > _TOLERANCE * scale
+            differs = abs(old - new) > _TOLERANCE * scale
         else:
-            misses += old != new
+            differs = old != new
+        if differs:
+            misses += 1
     return misses <= _TOLERATED_SHARE * len(then)

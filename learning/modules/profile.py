@@ -29,9 +29,16 @@ class _PartSummary(NamedTuple):
 
     @classmethod
     def of(cls, values: NDArray[Any]) -> Self:
+        """Summarize the values of one part of an item. Only floats and bytes, such as pixels, have a scale."""
         wide = np.nan_to_num(values.astype(np.float64), posinf=0, neginf=0)
         has_scale = values.dtype.kind == "f" or values.dtype == np.uint8
-        return cls(np.sqrt(np.mean(wide**2)), has_scale, values.size > 1, not np.ptp(wide), wide.flat[0])
+        return cls(
+            size=np.sqrt(np.mean(wide**2)),
+            has_scale=has_scale,
+            is_array=values.size > 1,
+            is_constant=not np.ptp(wide),
+            first_value=wide.flat[0],
+        )
 
 
 class PartProfile(Record):
@@ -52,6 +59,7 @@ class PartProfile(Record):
 
     @classmethod
     def of(cls, summaries: Sequence[_PartSummary]) -> Self:
+        """Pool the summaries of one part over many items. A whole number with few values gets each one's share."""
         is_array = any(each.is_array for each in summaries)
         shares = {}
         if not is_array and not any(each.has_scale for each in summaries):
@@ -74,6 +82,7 @@ class ItemProfile(Record):
 
     @classmethod
     def of(cls, items: Iterable[Any]) -> Self:
+        """Profile each numeric part of these items, such as their images and their labels."""
         summaries = defaultdict(list)
         for item in items:
             for name, leaf in parts_of(item)[:_MOST_PARTS]:
@@ -92,7 +101,10 @@ class ItemProfile(Record):
                     yield f"part {name!r} of an item was {label} in {share:.0%} of the items, and now is in none."
 
     def faults(self, now: Self, limits: RetrainConfig, *, labelled: bool) -> Iterator[str]:
-        """Describe each part that has gone blank or changed its scale."""
+        """Yield a sentence for each part of the items that has gone blank or changed its scale in the profile `now`.
+
+        Unless they are `labelled`, the scale of a single number is not checked, since it may stand in for a label.
+        """
         factor = limits.max_scale_change
         for name, before, after in self._compared_parts(now, limits):
             low, typical, high = before.sizes

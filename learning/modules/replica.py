@@ -59,10 +59,14 @@ class ModuleReplica(Replica):
         return progress, targets
 
     def counts(self) -> list[int]:
-        """Count the targets that reached each parameter. A module may move one by itself, as AveragedModel does."""
+        """Count, for each parameter, the targets that gave it a gradient.
+
+        One that got none counts only if it has moved, since a module may move it by itself, as AveragedModel does.
+        """
         return [count or IF_MOVED for count in self.reached]
 
     def _losses(self, batch: Any, items: int) -> Tensor:
+        """Run the module's step on a batch and return each target's loss. If steps are traced, also keep its tally."""
         with self._precision():
             if self._tallies is None:
                 return self._learner.step(batch, items)["loss"].float()

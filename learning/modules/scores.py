@@ -50,11 +50,12 @@ class Scores(ValueTally):
         return cls(total.rows, total.sums, batches, measurements)
 
     def __add__(self, other: Self) -> Self:
+        """Pool the scores of two sets of items."""
         measurements = Counter(self.measurements) + Counter(other.measurements)
         return replace(super().__add__(other), batches=[*self.batches, *other.batches], measurements=measurements)
 
     def part(self, numbers: Iterable[int]) -> Self:
-        """Select the batches with these numbers."""
+        """Return the scores of only the batches with these numbers."""
         return self.gathered(ScoredBatch(self.batches[each], ValueTally.of(self.batches[each]), {}) for each in numbers)
 
     @property

@@ -31,6 +31,7 @@ class ModuleClass:
 
     @classmethod
     def of(cls, config: Config) -> Self:
+        """Take the module's class, options and seed from the config's only task."""
         ((task, settings),) = config.tasks.items()
         return cls(
             settings.module or "", config.model.import_path, settings.options, config.seed, f"tasks.{task}.module"
@@ -45,11 +46,15 @@ class ModuleClass:
         return self._class().__module__ != "__main__" and bool(self.source_files())
 
     def has_method(self, name: str) -> bool:
+        """Whether the module has this method. If `name` is a function and no class, a module is built to see."""
         maker = self._class()
         return hasattr(maker, name) if isinstance(maker, type) else bool(self.build(Built()).method(name))
 
     def prepare(self, files: Sequence[Path], previous: Built) -> Built:
-        """Call the class's `prepare`, if it has one. `previous` is of the champion."""
+        """Call the class's `prepare` on the training files, if it has one, and pack the result for storing.
+
+        `previous` holds what it returned for the champion.
+        """
         if not (prepare := self._prepare_method()):
             return Built()
         keep_searching(self.import_path)
@@ -108,4 +113,5 @@ class ModuleClass:
         return path if os.path.exists(evidence) else option  # noqa: PTH110
 
     def _class(self) -> Callable[..., Any]:
+        """Return the class or function that makes the module, after importing it if it is given by name."""
         return import_function(self.name, self.key, self.import_path) if isinstance(self.name, str) else self.name

@@ -51,6 +51,7 @@ class _Spare:
 
     @property
     def is_free(self) -> bool:
+        """Whether the learner that last had this module is gone, so that another job may take it."""
         return self._user() is None
 
     def renewed(self) -> ModuleLearner | None:
@@ -64,7 +65,10 @@ class _Spare:
         return learner
 
     def _hash(self) -> bytes | None:
-        """Hash all that the module refers to, with its closures and any library's objects."""
+        """Hash all that the module refers to, to tell later whether it has changed. None if it cannot be pickled.
+
+        The values of trained parameters and saved buffers do not count, since each job overwrites them.
+        """
         content = io.BytesIO()
         flat = [*trainable(self._module), *saved_buffers(self._module).values()]
         try:
@@ -83,6 +87,7 @@ class _StatePickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._overwritten = overwritten
 
     def reducer_override(self, thing: Any) -> Any:
+        """Reduce a user's module or a tensor to all that could show a change in it. The result is only hashed."""
         if isinstance(thing, nn.Module) and is_of_own_class(thing):
             # Its __getstate__ may leave a cache out, and a cached method keeps its results outside it.
             methods = (each for kind in type(thing).__mro__ for each in vars(kind).values())

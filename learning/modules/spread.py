@@ -28,7 +28,10 @@ _Sum = tuple[float, int]
 
 
 def measured(learner: ModuleLearner, items: Items, batch_size: int, loaders: int = 0) -> Scores:
-    """Score the items in their order, so that the errors do not depend on whether the step returns means."""
+    """Score the items in their order, with standard errors even if the module's step returns only batch means.
+
+    A mean hides how the items vary. So if there are few batches, each is scored again in groups.
+    """
     means: set[str] = set()
     scores = Scores.gathered(_noting_means(items.scored(learner, batch_size, loaders), means), learner)
     if not (means and scores.is_finite):
@@ -93,7 +96,11 @@ def _tally_of(learner: ModuleLearner, items: Items, number: int) -> ValueTally:
 
 
 def _spread_out(scores: Scores, means: set[str], groups: Sequence[Sequence[ValueTally]]) -> Scores:
-    """Replace each batch's `means` by values that show how its `groups` differ, and count the groups."""
+    """Replace the values that only repeat a batch's mean by ones with the same sum and a true spread.
+
+    `means` names those values, and `groups` has the tallies of each batch's groups of items. Each group then counts as
+    one measurement.
+    """
     batches = [dict(each) for each in scores.batches]
     measurements = dict(scores.measurements)
     for name in means:
@@ -108,7 +115,7 @@ def _spread_out(scores: Scores, means: set[str], groups: Sequence[Sequence[Value
 
 
 def _usable(sums: Sequence[_Sum], values: Tensor) -> list[_Sum]:
-    """Keep the groups that have targets and a finite sum, or else take the whole batch as one."""
+    """Keep the (sum, count) of each group that has targets and a finite sum, or else take all `values` as one group."""
     kept = [(total, targets) for total, targets in sums if targets > 0 and math.isfinite(total)]
     if not 0 < len(kept) <= len(values):
         return [(float(values.double().sum()), len(values))]
@@ -116,10 +123,16 @@ def _usable(sums: Sequence[_Sum], values: Tensor) -> list[_Sum]:
 
 
 def _with_deviations(values: Tensor, sums: Sequence[_Sum], mean: float) -> Tensor:
-    """Make values with the sum of `values`, which are all `mean` but for the deviation of each group."""
+    """Make values with the same sum as `values`, whose spread shows how groups of them differ.
+
+    `sums` has each group's sum and count. All values are `mean`, but the first of each group also carries that group's
+    deviation.
+    """
     totals, targets = torch.tensor(sums, dtype=torch.float64).T
     # The groups need not add up to the batch, so each takes its share of the difference.
-    deviations = totals + (values.double().sum() - len(values) * mean - totals.sum()) * targets / targets.sum()
+    difference = values.double().sum() - len(values) * mean - totals.sum()
+    deviations = totals + difference * targets / targets.sum()
     spread = torch.full((len(values),), mean, dtype=torch.float64)
-    spread[torch.arange(len(sums)) * len(values) // len(sums)] += deviations
+    group_starts = torch.arange(len(sums)) * len(values) // len(sums)
+    spread[group_starts] += deviations
     return spread.float()

@@ -62,7 +62,7 @@ def stacked_rows_of(dataset: Tensor | TensorDataset, positions: Tensor) -> Any:
 
 
 def keys_of_rows(tensors: Sequence[Tensor], positions: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Compute what `key_of` would give for each of these rows."""
+    """Hash these rows of the tensors, exactly as `key_of` would hash each as an item, but far quicker."""
     digests = bytearray()
     row_bytes = max(sum(tensor[:1].nbytes for tensor in tensors), 1)
     rows_at_once = max(_KEYED_BYTES // row_bytes, 1)
@@ -77,5 +77,6 @@ def keys_of_rows(tensors: Sequence[Tensor], positions: NDArray[np.int64]) -> NDA
 
 
 def _as_array(tensor: Tensor) -> NDArray[Any]:
+    """Convert a tensor to a contiguous array. NumPy has no bfloat16, so that becomes float32."""
     widened = tensor.float() if tensor.dtype == torch.bfloat16 else tensor
     return widened.contiguous().numpy(force=True)

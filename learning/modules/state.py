@@ -33,14 +33,15 @@ Place = tuple[Any, ...]
 
 
 class _Found(NamedTuple):
-    """A place, the dict or list that holds it, and a mark of its value if that can be stored."""
+    """An attribute's place, the dict or list that holds it, and a fingerprint of its value if that can be stored."""
 
     place: Place
     holder: Any
-    mark: str | None
+    fingerprint: str | None
 
     @property
     def value(self) -> Any:
+        """The attribute's present value."""
         return self.holder[self.place[-1]]
 
 
@@ -66,22 +67,31 @@ class ModuleState:
     """Tracks how a module's frozen parameters and attributes change, from the moment that this is made."""
 
     def __init__(self, module: nn.Module) -> None:
+        """Record the module's parameters and attributes as they are now, for later ones to be compared with."""
         self._module = module
-        self._flags = [(name, each, each.requires_grad) for name, each in module.named_parameters()]
-        self._frozen = self._frozen_marks()
+        # Each parameter's name, itself and its requires_grad.
+        self._first_flags = [(name, each, each.requires_grad) for name, each in module.named_parameters()]
+        self._frozen = self._frozen_checksums()
         found = list(self._walk())
-        self._attributes = {place: mark for place, _, mark in found if mark}
+        self._attributes = {place: fingerprint for place, _, fingerprint in found if fingerprint}
+        # The places of the dicts that hold attributes. An object's own attributes are such a dict.
         self._dicts = {place[:-1] for place, holder, _ in found if isinstance(holder, dict)}
-        self._objects = dict(_shareable({each.place: each.value for each in found if each.mark}))
+        self._objects = dict(_shareable({each.place: each.value for each in found if each.fingerprint}))
 
     def changed_attributes(self) -> dict[Place, Any]:
-        """Find the attributes that have changed.
+        """Find the attributes whose values have changed since tracking began, by their places in the module.
 
         An activation counts too, since the next step may read it, as a running mean does. One that lies in an object
         which a step made is only output.
         """
-        changed = ((place, value) for place, mark, value in self._values() if self._attributes.get(place) != mark)
-        return {place: value for place, value in changed if place[:-1] in self._dicts or not _has_gradient(value)}
+        changed = {}
+        for place, fingerprint, value in self._values():
+            if self._attributes.get(place) == fingerprint:
+                continue
+            has_an_old_holder = place[:-1] in self._dicts
+            if has_an_old_holder or not _has_gradient(value):
+                changed[place] = value
+        return changed
 
     def values(self) -> dict[Place, Any]:
         """Find every attribute that can be stored."""
@@ -93,21 +103,22 @@ class ModuleState:
 
     def changes(self) -> dict[str, Tensor]:
         """Pack all that has changed: frozen parameters, attributes and requires_grad."""
-        known = {id(each) for _, each, _ in self._flags}
+        known = {id(each) for _, each, _ in self._first_flags}
         if added := [name for name, each in self._module.named_parameters() if id(each) not in known]:
             raise InputError(f"The module made {listed(added, 3)} while it ran. Make every parameter in __init__.")
-        moved = {name for name, mark in self._frozen_marks().items() if self._frozen.get(name) != mark}
+        moved = {name for name, now in self._frozen_checksums().items() if self._frozen.get(name) != now}
         tensors = {name: each.detach().cpu() for name, each in self._module.named_parameters() if name in moved}
         attributes: dict[Any, Any] = self.changed_attributes()
-        if switched := {name: each.requires_grad for name, each, flag in self._flags if each.requires_grad != flag}:
+        switched = {name: each.requires_grad for name, each, flag in self._first_flags if each.requires_grad != flag}
+        if switched:
             attributes[_REQUIRES_GRAD] = switched
         if attributes:
             tensors |= self._packed(attributes)
         return tensors
 
     def check_flags(self) -> None:
-        """Refuse a parameter that has entered or left the flat vector."""
-        if switched := [name for name, each, _ in self._flags if is_trained(each) == (name in self._frozen)]:
+        """Refuse a parameter that has turned from trained to frozen, or the reverse, since tracking began."""
+        if switched := [name for name, each, _ in self._first_flags if is_trained(each) == (name in self._frozen)]:
             raise InputError(
                 f"The module froze or unfroze {listed(switched, 3)} where that could not be foreseen. In a task of "
                 "type torch, leave it trainable in __init__, and set requires_grad at the start of step."
@@ -115,7 +126,7 @@ class ModuleState:
 
     @torch.no_grad()
     def load(self, changes: Mapping[str, Tensor]) -> None:
-        """Put back what `changes` packed."""
+        """Put back into the module the frozen parameters, attributes and requires_grad that `changes` has packed."""
         load_named(self._module, {name: each for name, each in changes.items() if not name.startswith(ATTRIBUTES)})
         if attributes := unpack_tree(changes, next(self._module.parameters()).device, ATTRIBUTES):
             holders = self._holders()
@@ -131,12 +142,12 @@ class ModuleState:
                 _put(holders[place[:-1]], place, value, replaced)
 
     def differing(self, values: Mapping[Place, Any]) -> list[Place]:
-        """List the places at which the module had other values than these, when this was made."""
-        marks = {place: json.dumps(outline_of(value, checksum)) for place, value in values.items()}
-        return [place for place, mark in marks.items() if self._attributes.get(place) != mark]
+        """List the places at which the module's attributes differed from these values when tracking began."""
+        fingerprints = {place: json.dumps(outline_of(value, checksum)) for place, value in values.items()}
+        return [place for place, fingerprint in fingerprints.items() if self._attributes.get(place) != fingerprint]
 
     def replace(self, values: Mapping[Place, Any]) -> None:
-        """Put these values in, wherever the module has a place for them."""
+        """Set the module's attributes to these values, given by place. A place that it lacks is skipped."""
         holders = self._holders()
         for (*above, key), value in values.items():
             holder = holders.get(tuple(above))
@@ -152,26 +163,32 @@ class ModuleState:
         replaced = [place for place, each in _shareable(values) if self._objects.get(place) is not each]
         return pack_tree({**values, _REPLACED: replaced} if replaced else dict(values), ATTRIBUTES)
 
-    def _frozen_marks(self) -> dict[str, list[Any]]:
+    def _frozen_checksums(self) -> dict[str, list[Any]]:
+        """Compute the checksum of each parameter that is not trained, by name."""
         return {name: checksum(each) for name, each in self._module.named_parameters() if not is_trained(each)}
 
     def _values(self) -> Iterator[tuple[Place, str, Any]]:
-        """Yield the place, mark and value of each attribute that can be stored."""
-        return ((each.place, each.mark, each.value) for each in self._walk() if each.mark)
+        """Yield the place, fingerprint and value of each attribute that can be stored."""
+        return ((each.place, each.fingerprint, each.value) for each in self._walk() if each.fingerprint)
 
     def _walk(self) -> Iterator[_Found]:
-        """Yield each attribute that can be stored, and each holder once, under the key None."""
+        """Walk the module and the objects in it, and yield each attribute that can be stored, with a fingerprint.
+
+        Each dict or list that holds attributes is yielded once too, under the key None. Weights are left out.
+        """
         module = self._module
         seen = set[int]()
         weights = [each for each in (*module.parameters(), *saved_buffers(module).values()) if not is_lazy(each)]
-        shared = set(map(_address, weights)) - {0}
+        shared = set(map(_storage_address, weights)) - {0}
 
-        def note(tensor: Tensor) -> list[Any]:
-            if is_lazy(tensor) or (tensor.requires_grad and tensor.is_leaf) or _address(tensor) in shared:
+        def checksum_unless_a_weight(tensor: Tensor) -> list[Any]:
+            """Compute a tensor's checksum, or raise TypeError if it is a weight or shares memory with one."""
+            if is_lazy(tensor) or (tensor.requires_grad and tensor.is_leaf) or _storage_address(tensor) in shared:
                 raise TypeError("a weight is no attribute")
             return checksum(tensor)
 
         def visit(thing: Any, above: Place) -> Iterator[_Found]:
+            """Yield the storable members of `thing`, which lies at `above`, and look into the others in turn."""
             holder = _members_of(thing)
             seen.add(id(thing))
             yield _Found((*above, None), holder, None)
@@ -179,12 +196,12 @@ class ModuleState:
                 if not isinstance(key, str | int) or (isinstance(thing, nn.Module) and key in _PYTORCH_ATTRIBUTES):
                     continue
                 value = holder[key]
-                mark = None
+                fingerprint = None
                 if key not in ("_modules", "_buffers"):
                     with suppress(TypeError, RecursionError):
-                        mark = json.dumps(outline_of(value, note))
-                if mark:
-                    yield _Found((*above, key), holder, mark)
+                        fingerprint = json.dumps(outline_of(value, checksum_unless_a_weight))
+                if fingerprint:
+                    yield _Found((*above, key), holder, fingerprint)
                 elif id(value) not in seen and _may_hold_state(value):
                     yield from visit(value, (*above, key))
 
@@ -192,7 +209,10 @@ class ModuleState:
 
 
 def snapshot(thing: Any, copies: dict[int, Any]) -> Any:
-    """Copy a module or value to the CPU as it is now. The copy shares the parameters, and any library's objects."""
+    """Copy a module or value to the CPU as it is now. The copy shares the parameters, and any library's objects.
+
+    `copies` has the copies made so far, by the id of their originals.
+    """
     if id(thing) in copies or isinstance(thing, nn.Parameter | Enum | str | int | float):
         return copies.get(id(thing), thing)
     if isinstance(thing, Tensor):
@@ -234,46 +254,55 @@ def move_attributes(module: nn.Module, device: torch.device) -> None:
     moved: dict[int, tuple[Tensor, Tensor]] = {}
 
     def move(leaf: Any) -> Any:
+        """Move a value to the device if it is a tensor, and each tensor only once."""
         if not isinstance(leaf, Tensor):
             return leaf
         # Two attributes may be one tensor.
-        return moved.setdefault(id(leaf), (leaf, leaf.to(device)))[1]
+        _, on_device = moved.setdefault(id(leaf), (leaf, leaf.to(device)))
+        return on_device
 
     state = ModuleState(module)
     state.replace({place: mapped(value, move) for place, value in state.values().items() if tensors_in(value)})
 
 
 def tensors_in(value: Any) -> list[Tensor]:
+    """List the tensors in a value, however deeply they lie in dicts and lists."""
     return [leaf for _, leaf in leaves_of(value) if isinstance(leaf, Tensor)]
 
 
 def _may_hold_state(thing: Any) -> bool:
+    """Whether to look inside a value for attributes: a container, a module, a user's object or an estimator."""
     return isinstance(thing, dict | list | tuple | nn.Module) or is_of_own_class(thing) or _is_estimator(thing)
 
 
 def _is_estimator(thing: Any) -> bool:
-    """Tell whether it is like scikit-learn's scalers, which keep what they learn in plain attributes."""
+    """Whether an object is like scikit-learn's scalers, which keep what they learn in plain attributes."""
     return hasattr(type(thing), "fit") and hasattr(type(thing), "get_params") and hasattr(thing, "__dict__")
 
 
 def is_of_own_class(thing: Any) -> bool:
-    """Tell whether the user wrote its class, and no library."""
+    """Whether an object has attributes, and is of a class that the user wrote and no library."""
     home = type(thing).__module__
     file = getattr(sys.modules.get(home), "__file__", None)
     is_users = not is_installed(Path(file)) if file else home not in sys.builtin_module_names
     return is_users and hasattr(thing, "__dict__") and not isinstance(thing, type)
 
 
-def _address(tensor: Tensor) -> int:
+def _storage_address(tensor: Tensor) -> int:
+    """Return where a tensor's memory starts, which its views share, or 0 for a sparse one."""
     return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else 0
 
 
 def _has_gradient(value: Any) -> bool:
+    """Whether any tensor in a value requires a gradient."""
     return any(each.requires_grad for each in tensors_in(value))
 
 
 def _shareable(values: Mapping[Place, Any]) -> Iterator[tuple[Place, Any]]:
-    """Yield the tensors and dicts, to which the module may refer from elsewhere too."""
+    """Yield the place and object of each tensor and dict in these values, nested ones too.
+
+    The module may refer to such an object from elsewhere, so it matters whether it was changed or replaced.
+    """
     for place, value in values.items():
         if isinstance(value, Tensor | dict):
             yield place, value
@@ -298,6 +327,7 @@ def _put(holder: Any, place: Place, value: Any, replaced: Collection[Place]) -> 
 
 
 def _can_be_overwritten(old: Any, new: Any) -> bool:
+    """Whether both are tensors of one shape and type, so that `new` can be copied into `old`, which has no gradient."""
     if not (isinstance(old, Tensor) and isinstance(new, Tensor)):
         return False
     return old.shape == new.shape and old.dtype == new.dtype and not old.requires_grad

@@ -29,22 +29,25 @@ Counts = dict[str, tuple[int, int]]
 class Fetched(Protocol):
     """A file that is being fetched. It stays on the disk for as long as something refers to this."""
 
-    def wait(self) -> None: ...
+    def wait(self) -> None:
+        """Block until the file is on the disk."""
 
 
 class Stream(Protocol):
     """Where a task's files come from. Training shuffles a `window` of them together."""
 
     @property
-    def window(self) -> int: ...
+    def window(self) -> int:
+        """The number of files that are open, and shuffled together, at once."""
 
     def fetch(self, key: str) -> Fetched | None:
         """Start to fetch a file. Return None for one that is local anyway."""
 
-    def recall_counts(self, module: str) -> Counts: ...
+    def recall_counts(self, module: str) -> Counts:
+        """Return the remembered number of items in each file, as that module counted them."""
 
     def note_counts(self, module: str, counts: Counts) -> None:
-        """Replace what is remembered for that module."""
+        """Replace the remembered number of items in each file, for that module."""
 
 
 class StreamedPath(_LocalPath):
@@ -55,24 +58,29 @@ class StreamedPath(_LocalPath):
 
     @staticmethod
     def of(path: Path, stream: Stream, key: str) -> "StreamedPath":
+        """Make a path that fetches its file from `stream`, where it has this `key`."""
         streamed = StreamedPath(path)
         streamed.stream = stream
         streamed.key = key
         return streamed
 
     def fetch(self) -> Fetched | None:
+        """Start to fetch the file, and return a handle that keeps it on the disk. A local file gives None."""
         return self.stream.fetch(self.key) if self.stream else None
 
     def __fspath__(self) -> str:
+        """Return the path as text once the file is there. Python calls this whenever the path is opened."""
         if fetched := self.fetch():
             fetched.wait()
         return str(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle the path with its stream and key, which a plain path would drop."""
         return StreamedPath.of, (Path(str(self)), self.stream, self.key)
 
 
 def stream_of(files: Sequence[Path]) -> Stream | None:
+    """Return the stream that these files are fetched from, or None if they are ordinary files."""
     return files[0].stream if files and isinstance(files[0], StreamedPath) else None
 
 
@@ -81,6 +89,8 @@ Read = Callable[[list[Path], bool, int], Any]
 
 
 class _Open(NamedTuple):
+    """One file's dataset, and the handle that keeps the file on the disk."""
+
     dataset: Any
     fetched: Fetched | None
 
@@ -89,6 +99,7 @@ class FileByFile:
     """The items of each of the `files` in turn. Their counts are remembered if the `module` has a name."""
 
     def __init__(self, files: Sequence[StreamedPath], read: Read, module: str | None, *, train: bool) -> None:
+        """Count the items of each file. `read` makes a dataset of files."""
         stream = stream_of(files)
         assert stream is not None
         self.window = stream.window
@@ -98,6 +109,7 @@ class FileByFile:
         self._module = module
         self._train = train
         counts = self._counted()
+        # Each file has two counts, of which the second is for training.
         self.counts = [counts[file.key][train] for file in files]
         self._starts = list(accumulate(self.counts, initial=0))
         # By the file's number, the oldest first.
@@ -107,6 +119,7 @@ class FileByFile:
         return self._starts[-1]
 
     def __getitem__(self, position: int) -> Any:
+        """Load an item, and open its file if need be. If too many are open, the oldest is closed."""
         if not 0 <= position < len(self):
             raise IndexError(position)
         number = bisect_right(self._starts, position) - 1
@@ -124,9 +137,10 @@ class FileByFile:
     def in_windows(
         self, batches: Sequence[NDArray[np.int64]], seeds: Mapping[int, int], afterwards: Sequence[int]
     ) -> Iterator[tuple[range, "FileByFile"]]:
-        """Yield runs of these batches of positions, each with a dataset in which their files are open.
+        """Yield runs of batch numbers, each with a copy of this dataset in which just their files are open.
 
-        Meanwhile the next files are fetched, and at the end those that are needed `afterwards`.
+        `batches` has each batch's item positions, and `seeds` the seed for reading each file. Meanwhile the next files
+        are fetched, and at the end those that are needed `afterwards`.
         """
         runs = _runs([self.files_of(positions).tolist() for positions in batches], self.window)
         opened: dict[int, _Open] = {}
@@ -162,7 +176,7 @@ class FileByFile:
         return _Open(dataset, fetched)
 
     def _counted(self) -> Counts:
-        """Count the items of each file whose counts the stream does not remember."""
+        """Return each file's number of items, for scoring and for training. Only files not remembered are read."""
         counts = self._stream.recall_counts(self._module) if self._module else {}
         unknown = [file for file in self._files if file.key not in counts]
         fetched = deque((file.fetch() for file in unknown[:_COUNTED_AHEAD]), _COUNTED_AHEAD + 1)
@@ -178,7 +192,10 @@ class FileByFile:
 
 
 def _runs(files_by_batch: Sequence[Sequence[int]], window: int) -> list[tuple[range, dict[int, None]]]:
-    """Group consecutive batches that together need a window of files. A batch that needs more starts a group."""
+    """Group consecutive batches that together need at most `window` files. A batch that needs more starts a group.
+
+    Each group is its range of batch numbers, and its files in order as the keys of a dict.
+    """
     runs: list[tuple[range, dict[int, None]]] = []
     for number, needed in enumerate(files_by_batch):
         files = dict.fromkeys(needed)

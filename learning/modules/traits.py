@@ -41,6 +41,7 @@ class Traits(Record):
         random = torch.Generator().manual_seed(rows or 0)
 
         def made_up(noted: Any) -> Tensor:
+            """Make a random tensor from what `batch_outline` noted of a real one."""
             shape, kind, low, high, is_by_row = noted
             if rows and is_by_row:
                 shape = [rows, *shape[1:]]
@@ -56,16 +57,21 @@ class _Fields(UserDict[str, Any]):
     """Stands in for a mapping such as Hugging Face's BatchEncoding, whose entries are attributes too."""
 
     def __getattr__(self, name: str) -> Any:
+        """Look up an entry as an attribute."""
         if name not in vars(self).get("data", ()):
             raise AttributeError(name)
         return self.data[name]
 
     def to(self, *arguments: Any, **options: Any) -> "_Fields":
+        """Move or convert every tensor in it, as `Tensor.to` does."""
         return _Fields({name: each.to(*arguments, **options) for name, each in self.items()})
 
 
 def _without_text(tree: Any) -> Any:
-    """Blank all text. A mapping that is no dict becomes an OrderedDict, which an outline can hold."""
+    """Copy a batch with every text emptied, so that none of the data is stored.
+
+    A mapping that is no dict becomes an OrderedDict, which can be stored.
+    """
     if isinstance(tree, Mapping):
         members = {key: _without_text(each) for key, each in tree.items()}
         return members if isinstance(tree, dict) else OrderedDict(members)
@@ -85,6 +91,7 @@ def _with_fields(tree: Any) -> Any:
 
 
 def folders_of(files: Iterable[PurePath]) -> tuple[str, ...]:
+    """List the names of the folders that these files lie in, sorted and each once."""
     return tuple(sorted({file.parent.name for file in files}))
 
 

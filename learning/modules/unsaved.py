@@ -19,6 +19,7 @@ def unsaved_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 
 def _can_be_stored(tensor: Tensor) -> bool:
+    """Whether a tensor is a constant that safetensors can hold: dense, real, and without a gradient."""
     return tensor.layout == torch.strided and not (tensor.requires_grad or tensor.is_complex())
 
 

@@ -53,11 +53,13 @@ class ValueTally(Tally):
 
     @classmethod
     def of(cls, values: Values) -> Self:
+        """Sum up one batch's loss and metrics, in double precision."""
         wide = {name: each.detach().cpu().double() for name, each in values.items()}
         sums = {name: (float(each.sum()), len(each)) for name, each in wide.items()}
         return cls(len(wide["loss"]), sums)
 
     def __add__(self, other: Self) -> Self:
+        """Pool two tallies, by adding each metric's sum and count."""
         sums = dict(self.sums)
         for name, (total, count) in other.sums.items():
             own_total, own_count = sums.get(name, (0.0, 0))
@@ -70,18 +72,23 @@ class ValueTally(Tally):
         return replace(self, sums={**self.sums, **{name: (each * count, count) for name, each in metrics.items()}})
 
     def metrics(self) -> Metrics:
+        """Compute the mean of each metric that has targets and a finite sum."""
         return {name: total / count for name, (total, count) in self.sums.items() if count and math.isfinite(total)}
 
     @property
     def has_score(self) -> bool:
+        """Always false: a module's own metrics give no standard score."""
         return False
 
     @property
     def is_finite(self) -> bool:
-        return math.isfinite(self.sums["loss"][0])
+        """Whether the sum of the losses is finite."""
+        total, _ = self.sums["loss"]
+        return math.isfinite(total)
 
     @property
     def loss(self) -> float:
+        """The mean loss, which is infinite if there is no target or it is not finite."""
         return self.metrics().get("loss", math.inf)
 
 
@@ -92,4 +99,5 @@ class HalfTally(ValueTally):
     of_both: Metrics
 
     def __add__(self, other: Self) -> Self:
+        """Pool the two halves, with the metrics that were computed on both at once."""
         return super().__add__(other).with_metrics(self.of_both)

@@ -26,6 +26,7 @@ def experiment_for(client: Any, name: str) -> str:
 
 
 def _create(client: Any, title: str, home: Path | None) -> str:
+    """Create an experiment and return its id. A local one is tagged with `home`, its artifacts' folder."""
     if home is None:
         return str(client.create_experiment(title))
     # For a database, MLflow would choose a folder in the working directory.
@@ -52,6 +53,7 @@ def _is_left_behind(experiment: Any, home: Path | None) -> bool:
 
 
 def _local_path(uri: str) -> Path | None:
+    """Turn a file URI or an absolute path into a resolved path, and anything else into None."""
     from mlflow.utils.file_utils import local_file_uri_to_path
 
     return Path(local_file_uri_to_path(uri)).resolve() if uri.startswith(("/", "file:")) else None

@@ -7,6 +7,7 @@ from typing import Any
 
 
 def _load_pyfunc(data_path: str) -> Any:
+    """Open the model in this folder. MLflow calls this function by its name."""
     # An installed shardfit reads what earlier ones stored, and the copy would hide the rest of it from the caller.
     # A mere folder of that name has no origin.
     if not getattr(find_spec("shardfit"), "origin", None):

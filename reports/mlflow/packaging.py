@@ -122,7 +122,7 @@ def _copy_library(path: Path) -> None:
 
 
 def _copy_module(address: ModuleAddress, stored: StoredModel, folder: Path) -> set[str]:
-    """Copy its code and the project's files under depends, and return the packages that the code imports."""
+    """Copy a torch module's code and its files under depends into `folder`, and return the packages that it imports."""
     require_rows(address)
     origin = origin_of(stored)
     if edits := address.edits(stored):

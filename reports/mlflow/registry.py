@@ -82,6 +82,7 @@ class _Mirror:
         self.failure = ""
 
     def run(self) -> None:
+        """Update MLflow until its champion is the registry's, and record any error in `failure` instead of raising."""
         try:
             registry = Registry(self._config)
             mirrored = None
@@ -98,7 +99,7 @@ class _Mirror:
             self.has_answer.set()
 
     def _mirror(self, registry: Registry) -> None:
-        """Register the missing versions, and then move the alias."""
+        """Register in MLflow the versions that it lacks, and then point its alias at the champion."""
         client = import_mlflow().MlflowClient(self._config.tracking.mlflow)
         champion = registry.champion_number
         registered = self._registered(client, registry)
