@@ -39,12 +39,14 @@ class Ruling:
     """The gate's outcome, with its reason.
 
     `losses` has, by task, how far the challenger is behind the best of its line on the reference rows.
+    `may_be_luck` marks a stop whose only evidence is how this one training came out.
     """
 
     outcome: Outcome
     reason: str
     losses: Mapping[str, float] = field(default_factory=dict)
     drift: Drift | None = None
+    may_be_luck: bool = False
 
     @property
     def passes(self) -> bool:
@@ -53,7 +55,10 @@ class Ruling:
 
 
 def decide(comparison: Comparison, night: Circumstances, config: Config) -> Ruling:
-    """Promote the challenger unless it is clearly worse, or has to wait for approval."""
+    """Promote the challenger unless it is clearly worse, or has to wait for approval.
+
+    The first question is whether tonight's data did harm, and the second whether the challenger is good enough.
+    """
     scores = " ".join(sentence for task in comparison.evidence for sentence in _described(task, comparison))
     losses = {task: _loss_so_far(each, night.losses.get(task, 0.0)) for task, each in comparison.evidence.items()}
     demands = [] if night.is_accepted else list(_demands_on_callers(comparison))
@@ -67,7 +72,9 @@ def decide(comparison: Comparison, night: Circumstances, config: Config) -> Ruli
                 continue
             drift = find_drift(task, evidence, night)
             if drift is None:
-                return _against_the_data(task, harm, evidence, night, losses)
+                ruling = _against_the_data(task, harm, evidence, night, losses)
+                has_other_evidence = evidence.is_rewritten or night.is_suspect or task in night.fails_on_new_rows
+                return replace(ruling, may_be_luck=ruling.outcome == "stopped" and not has_other_evidence)
             if drift is Drift.REFUTED:
                 return Ruling("stopped", f"{harm} {REFUTATION}", losses, drift)
             if drift is Drift.UNCONFIRMED:
@@ -330,6 +337,7 @@ def _lead_on(config: Config, challenger: TaskEvaluation, champion: TaskEvaluatio
 
 
 def _both_have(metric: str, *findings: TaskEvaluation) -> bool:
+    """Whether each model's scores include this metric."""
     return all(metric in found.metrics for found in findings)
 
 

@@ -1,4 +1,4 @@
-"""Count how many of 40 broken nights put a model into use that is over 5% worse on clean rows."""
+"""Count how many broken nights put a model into use that is over 5% worse on clean rows."""
 
 import argparse
 import json
@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from blind_faults import BLIND
 from data_sets import (
     HIGH,
     LOW,
@@ -102,12 +103,13 @@ def next_night(night: Night, data: Data, project: Path) -> tuple[str, str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder that holds adult/, tables/ and banking77/")
-    outcomes: dict[str, Counter[str]] = {kind: Counter() for kind in ("broken", "control", "harmless")}
+    outcomes: dict[str, Counter[str]] = {kind: Counter() for kind in ("blind", "broken", "control", "harmless")}
     worse: Counter[str] = Counter()
     data_sets = load_data(parser.parse_args().data)
     print("| data | kind | rows | night | outcome | error ratio | reason |\n|---|---|---|---|---|---|---|")
     for name, data in data_sets.items():
         nights = [("control", Night(name, "new", "a clean night", lambda r: r))]
+        nights += [("blind", night) for night in BLIND if night.data == name]
         nights += [("broken", night) for night in BROKEN if night.data == name]
         nights += [("harmless", night) for night in harmless(name, data)]
         with tempfile.TemporaryDirectory() as folder:

@@ -73,8 +73,26 @@ class _Training:
     is_suspect: bool
 
     def from_scratch(self) -> Judgement:
-        recipe = _full_training(self.venue, self.night, self.review, self.recipe)
-        return _train_and_judge(self.venue, self.night, self.review, recipe, is_suspect=self.is_suspect)
+        """Train on all rows and judge the model. Before bad luck can be blamed on the data, try another seed.
+
+        The second model must show that the data is harmless, by the test for a file that has stopped a night.
+        """
+        first = self._on_all_rows(self.recipe, is_suspect=self.is_suspect)
+        if not first.ruling.may_be_luck:
+            return first
+        announce(Status(f"{first.ruling.reason} Training with another seed, to see whether that was luck"))
+        config = self.recipe.config
+        seed = config.seed + 1
+        reseeded = self.recipe.kind.under(config.model_copy(update={"seed": seed}))
+        second = self._on_all_rows(_read(self.venue, reseeded, self.night.champion), is_suspect=True)
+        if second.ruling.passes:
+            return _with_remark(second, f"It has the seed {seed}, since the model of seed {config.seed} was unlucky.")
+        return _with_remark(first, "A model with another seed did not pass either.")
+
+    def _on_all_rows(self, standing: Recipe, *, is_suspect: bool) -> Judgement:
+        """Train one challenger on all rows, and judge it."""
+        recipe = _full_training(self.venue, self.night, self.review, standing)
+        return _train_and_judge(self.venue, self.night, self.review, recipe, is_suspect=is_suspect)
 
     def by_an_update(self, champion: Champion) -> Judgement | str:
         """Update the champion. Return the judgement if it passes the gate, and else the cause."""

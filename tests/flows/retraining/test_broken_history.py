@@ -13,6 +13,7 @@ from samples import Project, log_entries, said, shapes, write
 import shardfit
 from shardfit import InputError
 from shardfit.flows.retraining import night
+from shardfit.kinds.run_spec import RunSpec
 from shardfit.promotion.gate import Ruling
 
 SETTINGS = ["tasks.main.type=regression", "tasks.main.target=price", "training.max_epochs=6"]
@@ -91,6 +92,30 @@ def test_a_damaged_history_stops_the_night(agency, change, message):
 def test_a_harmless_export_goes_through(agency, change):
     agency.export(range(5), change)
     assert agency.retrain().decision == "promoted"
+
+
+def test_an_unlucky_training_is_not_blamed_on_the_data(agency, monkeypatch):
+    updater = RunSpec.updater
+    ruined = set()
+
+    def ruined_under_seed_0(spec, network, state, round_):
+        if spec.config.seed == 0:
+            ruined.add(spec.blocks)
+            for parameter in network.parameters():
+                parameter.register_hook(lambda gradient: -gradient)
+        return updater(spec, network, state, round_)
+
+    monkeypatch.setattr(RunSpec, "updater", ruined_under_seed_0)
+    before = agency.error()
+    results = []
+    for number in (4, 5, 6):
+        agency.export([number])
+        results.append(agency.retrain())
+    assert len(ruined) == 3
+    assert [each.decision for each in results] == ["rejected", "rejected", "promoted"]
+    assert "It has the seed 1" in results[-1].reason
+    assert agency.error() < 1.03 * before
+    assert agency.retrain().decision == "skipped"
 
 
 def drifted(rows):
