@@ -108,11 +108,14 @@ def prepare_items(job: ModuleJob, rows: ItemRows, data: TaskData, device: torch.
         counts = {split: len(each) for split, each in items.items()}
         keys = _write_sides(job, rows, data, counts) if rows.are_items else None
 
-        trial, runs_on_cpu = plan_trial(config, job.maker, prepare, built, items["train"], device)
+        trial, first = plan_trial(config, job.maker, prepare, built, items["train"], device)
+        metrics = metric_names(first.learner, items.get("dev", plain), len(trial.batches[0]))
+        devices = {"runs_on_cpu": first.runs_on_cpu, "moves_attributes": trial.moves_attributes}
+        traits = traits.model_copy(update=devices)
+        # The next copies of the module need its memory.
+        del first
         trial = with_unfreezing(trial, job.maker, learner)
-        traits = traits.model_copy(update={"runs_on_cpu": runs_on_cpu, "moves_attributes": trial.moves_attributes})
         frozen = write_frozen(Store(config.store) / config.name, learner.module)
-        metrics = metric_names(trial, items.get("dev", plain))
         by_name = {file.name: path for file, path in zip(files["train"], paths, strict=True)}
         samples = choose_samples(learner, by_name) if job.maker.can_be_retrained else ()
         with scoring_a_sample(trial, samples, by_name) as sampled:

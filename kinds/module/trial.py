@@ -21,22 +21,22 @@ from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.modules.predicting import Sample
 from shardfit.learning.sync.partitions import is_trained
 from shardfit.learning.trials.behaviour import TRIED_STEPS, ModuleTrial
-from shardfit.learning.trials.first_step import try_devices, unfrozen_later
+from shardfit.learning.trials.first_step import FirstStep, try_devices, unfrozen_later
 
 TRIED_ITEMS = 8
 
 
 def plan_trial(
     config: Config, maker: ModuleMaker, prepare: Callable[[], Built], built: Built, items: Items, device: torch.device
-) -> tuple[ModuleTrial, bool]:
-    """Take a first step on the training `items`. Return the trial, and whether the module runs on a CPU."""
+) -> tuple[ModuleTrial, FirstStep]:
+    """Take a first step on the training `items`. Return the trial, and what that step showed."""
     chunks = {"": chunk_sizes(len(items))}
     sizes = choose_epoch_sizes(config, chunks)
     rounds = EpochPlan(chunks, sizes, seed=config.seed, epoch=1).rounds()
     steps = config.training.max_epochs * sum(each.common_steps[""] for each in rounds)
     size = max(min(TRIED_ITEMS, min(sizes.batch_sizes) // config.parallel.sub_models), 1)
     build = partial(maker.build, built)
-    runs_on_cpu, moves_attributes = try_devices(build, items.sample(size), device)
+    first = try_devices(build, items.sample(size), device)
     trial = ModuleTrial(
         build=build,
         prepare=prepare,
@@ -47,9 +47,9 @@ def plan_trial(
         scored_files=items.files,
         steps=max(steps, TRIED_STEPS),
         device=device,
-        moves_attributes=moves_attributes,
+        moves_attributes=first.learner.moves_attributes,
     )
-    return trial, runs_on_cpu
+    return trial, first
 
 
 def with_unfreezing(trial: ModuleTrial, maker: ModuleMaker, learner: ModuleLearner) -> ModuleTrial:
@@ -73,10 +73,8 @@ def scoring_a_sample(
         yield replace(trial, scored_files=[path]) if path else trial
 
 
-def metric_names(trial: ModuleTrial, items: Items) -> tuple[str, ...]:
-    """Find the names of the module's metrics, by scoring as few items as will do."""
-    learner = trial.placed(trial.build())
-    size = len(trial.batches[0])
+def metric_names(learner: ModuleLearner, items: Items, size: int) -> tuple[str, ...]:
+    """Find the names of the module's metrics, by scoring as few items as will do, in batches of that `size`."""
     if not learner.method("metrics"):
         return tuple(items.sample(size).score(learner, size).sums)
     # A sample may lack a rare class.

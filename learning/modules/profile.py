@@ -30,7 +30,7 @@ class _PartSummary(NamedTuple):
     @classmethod
     def of(cls, values: NDArray[Any]) -> Self:
         """Summarize the values of one part of an item. Only floats and bytes, such as pixels, have a scale."""
-        wide = np.nan_to_num(values.astype(np.float64), posinf=0, neginf=0)
+        wide = np.where(np.isfinite(values), values, 0).astype(np.float64)
         has_scale = values.dtype.kind == "f" or values.dtype == np.uint8
         return cls(
             size=np.sqrt(np.mean(wide**2)),

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +21,13 @@ from shardfit.learning.training.updates import Updater
 Build = Callable[[], ModuleLearner]
 
 
+class FirstStep(NamedTuple):
+    """A copy of the module that has taken a step on the job's device, and whether it can take one on the CPU."""
+
+    learner: ModuleLearner
+    runs_on_cpu: bool
+
+
 def first_values(learner: ModuleLearner, items: Items, seed: int) -> dict[str, Tensor]:
     """Run a batch through a module with lazy layers, so that they make their tensors, and return those by name."""
     lazy = lazy_tensors(learner.module)
@@ -36,27 +43,31 @@ def first_values(learner: ModuleLearner, items: Items, seed: int) -> dict[str, T
     return lazy
 
 
-def try_devices(build: Build, items: Items, device: torch.device) -> tuple[bool, bool]:
-    """Return whether the step runs on the CPU, and whether plain attributes have to be moved to a device.
+def try_devices(build: Build, items: Items, device: torch.device) -> FirstStep:
+    """Take a step on the CPU and on the device. There, plain attributes are moved too if the step needs that.
 
     The CPU comes first, since on CUDA a label or an id that is out of range ruins the process.
     """
     runs_on_cpu = True
+    learner = build()
     try:
-        _check_loss(build(), items)
+        _check_loss(learner, items)
     except InputError as error:
         if device.type == "cpu" or isinstance(error.__cause__, IndexError):
             raise
         runs_on_cpu = False
-    if device.type != "cpu":
-        learner = build()
-        with suppress(InputError):
-            _check_loss(learner.on(device), items)
-            return runs_on_cpu, False
-        learner = build()
+    if device.type == "cpu":
+        # The model may later be loaded on a device, where nothing has shown that it can do without them.
         learner.moves_attributes = True
+        return FirstStep(learner, runs_on_cpu)
+    learner = build()
+    with suppress(InputError):
         _check_loss(learner.on(device), items)
-    return runs_on_cpu, True
+        return FirstStep(learner, runs_on_cpu)
+    learner = build()
+    learner.moves_attributes = True
+    _check_loss(learner.on(device), items)
+    return FirstStep(learner, runs_on_cpu)
 
 
 def unfrozen_later(learner: ModuleLearner, training: TrainingConfig, steps: int) -> list[str]:
