@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from statistics import fmean, median
 
-from shardfit.configs.metric_names import GATE_METRICS, is_lower_better
+from shardfit.configs.metric_names import GATE_METRICS, is_lower_better, split_metric
 from shardfit.configs.schema import Config
 from shardfit.core.figures import figure
 from shardfit.learning.metrics.tallies import Metrics, headline_of
@@ -104,10 +104,11 @@ def policy_table(policies: Sequence[PolicyResult]) -> tuple[list[str], list[list
 def _metric_of(config: Config, task: str, nights: Sequence[ReplayedNight]) -> str | None:
     """Choose the metric for a task's errors in a backtest: the gate's if it makes an error, or else the usual one."""
     measured = {name: value for night in nights for name, value in night.on_next_rows.get(task, {}).items()}
-    owner, _, metric = (config.retrain.metric or "").rpartition(".")
+    owner, metric = split_metric(config.retrain.metric or "", config.tasks)
     # A module's own score may have any range, so 1 minus it is no error.
     makes_an_error = metric in GATE_METRICS or is_lower_better(metric)
-    if owner in ("", task) and metric in measured and makes_an_error:
+    is_named_for_its_direction = is_lower_better(metric) == is_lower_better(metric, config.training.directions)
+    if owner in ("", task) and metric in measured and makes_an_error and is_named_for_its_direction:
         return metric
     return config.model_kind.default_metric or headline_of(measured)
 

@@ -39,7 +39,9 @@ def review_items(night: Night, score: Scorer) -> Review:
         review.notes.append(note)
     if champion.is_edited:
         return replace(review, obstacle=champion.edit)
-    if review.findings or not champion.model:
+    if not champion.model:
+        return replace(review, obstacle="the champion cannot be run")
+    if review.findings:
         return replace(review, obstacle="the data has changed too much for the champion")
     if score.config.retrain.warm_start or score.config.retrain.incremental:
         return replace(review, obstacle=obstacle_to_inheriting(champion, night.champion.tasks[task].rows, score))

@@ -66,6 +66,17 @@ def test_a_bad_policy_costs_the_others_no_night(bad, said, place):
     assert said in render_policies("sample", policies)
 
 
+@pytest.mark.parametrize(("directions", "expected"), [({}, "error@0.5"), ({"error@0.5": "higher"}, "loss")])
+def test_the_gates_metric_is_the_error_only_if_less_of_it_is_better(directions, expected):
+    scores = {"main": {"loss": 2.0, "error@0.5": 0.25}}
+    fields = ("on_next_rows", "challenger_on_next_rows", "first_on_next_rows")
+    nights = [night(1, 1).model_copy(update=dict.fromkeys(fields, scores))]
+    task = {"type": "torch", "module": "net:Net", "train": "a.csv"}
+    settings = {"tasks": {"main": task}, "retrain": {"metric": "error@0.5"}, "training": {"directions": directions}}
+    (errors,) = summarize_side_by_side(load_config({"name": "sample", **settings}), [nights])
+    assert errors["main"].metric == expected
+
+
 def test_the_means_are_over_the_same_nights():
     policies = side_by_side([NO_MODEL, 2, 3, 4], [NO_MODEL, 4, UNREADABLE, 6])
     assert served(policies) == ["3.0000", "5.0000"]
