@@ -107,7 +107,11 @@ class DataChecks:
                 yield fault
 
     def _fault_of(self, column: Column, target: Column | None) -> Fault | None:
-        """Give the first fault that the checks for this kind of column find."""
+        """Give the first fault that the checks for this kind of column find.
+
+        The words of a text, the row weights and a column that is named like an id each get only one check. Any other
+        column goes through the list in order.
+        """
         if column.aspect == WORDS:
             if target and _unseen_share(target) > MOST:
                 # A new label brings its own words.
@@ -148,7 +152,12 @@ class DataChecks:
         return None
 
     def _rescaled(self, column: Column) -> Fault | None:
-        """Find a change of unit: a common factor, or an offset that takes most values out of their range."""
+        """Find a change of unit: a common factor, or an offset that takes most values out of their range.
+
+        A column with a season or a trend, or a text's length, is allowed a larger factor. Its distribution must also
+        have shifted by more than chance. The target, row counters, dates and the like, and columns that were constant
+        in training are not checked.
+        """
         values = column.numbers
         limits = self.limits
         if len(values) < FEWEST_ROWS or column.name == TARGET or column.order.counts_rows or _is_calendar(column):
@@ -167,7 +176,10 @@ class DataChecks:
         return None
 
     def _wild_values(self, column: Column) -> Fault | None:
-        """Find a notable share of values that are many times the largest of training."""
+        """Find a notable share of values that are many times the largest of training.
+
+        A column that counts the rows grows by nature, so it is allowed far more. One that was constant is not checked.
+        """
         if not len(column.numbers):
             return None
         extremes = column.extremes
@@ -198,7 +210,11 @@ class DataChecks:
         return None
 
     def _recoded(self, column: Column) -> Fault | None:
-        """Find categories that were renamed. One new value is no fault: it may be a new shop, with its own file."""
+        """Find categories that were renamed. One new value is no fault: it may be a new shop, with its own file.
+
+        It takes several unseen values that fill a large share of the rows, in a column whose training values are nearly
+        all known. A column that keeps one value for many rows on end, as a month does, is not checked.
+        """
         unseen = [level for level in column.now.shares if level not in column.before.shares]
         # The profile lists only the commonest categories, so an unlisted one is new only if those cover the column.
         is_closed = (
@@ -273,7 +289,12 @@ def _misdated(column: Column) -> Fault | None:
 
 
 def _gone_constant(column: Column) -> Fault | None:
-    """Find a column in which one value has taken over, further than chance or its past explains."""
+    """Find a column in which one value has taken over, further than chance or its past explains.
+
+    A value has taken over if nearly all other values are gone, or if it fills most rows of a numeric column that was
+    varied. A category that training lacked is no fault here. Nor is a column that was constant before, for good or for
+    long runs, or a date, unless old rows were rewritten with it.
+    """
     before = column.before
     filled = round(len(column.values) * (1 - column.now.missing))
     if filled < FEWEST_ROWS or not (before.quantiles or before.shares):

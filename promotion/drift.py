@@ -24,8 +24,10 @@ class Drift(Enum):
 def find_drift(task: str, evidence: TaskEvidence, night: Circumstances) -> Drift | None:
     """Tell whether a real change in the data explains why the challenger is worse on the champion's old rows.
 
-    Return None if nothing speaks for that. A gain on the new rows leaves it unconfirmed, until rows that came later
-    still confirm or refute it.
+    Return None if nothing speaks for that, or if the data is in doubt: old rows were rewritten or replaced, or a file
+    stopped an earlier night. A gain on the new rows, or a loss on old rows that are given the new dates, is unconfirmed
+    drift. The `later` rows, which came after a night that was held for it, confirm it by a win or refute it by losses.
+    It stays refuted while the refuted rows are still in the data.
     """
     if evidence.is_rewritten or evidence.is_replaced or night.is_suspect:
         return None

@@ -50,7 +50,11 @@ def compared_metrics(
 
 
 def new_row_metrics(decision: Decision, directions: Directions | None = None) -> list[MetricPair]:
-    """Pair each of the champion's metrics on the new rows with that on its own dev rows."""
+    """Pair each of the champion's metrics on the new rows with that on its own dev rows.
+
+    `promised` is the dev score with which it was promoted. Where the standard error is known, a pair has the 95%
+    interval of its gap. Metrics that only restate the loss take their interval from the loss's.
+    """
     pairs = []
     for task, later in decision.champion_on_new_rows.items():
         shared = {metric: promised for metric, promised in later.promised.items() if metric in later.metrics}

@@ -26,7 +26,10 @@ class LabelScore:
 
 
 def label_scores(mistakes: Errors, labels: Sequence[str]) -> list[LabelScore]:
-    """Score each label, the commonest first."""
+    """Compute each label's precision, recall and F1, the commonest label first.
+
+    The counts come from the confusion matrix, or from `mistakes.labels` where a row may have several labels.
+    """
     actual = Counter[int]()
     predicted = Counter[int]()
     hits = Counter[int]()

@@ -34,7 +34,8 @@ def optimism_of(
     """Estimate by how much each dev metric is too good, since the best epoch was picked on the same rows.
 
     `epochs` has each epoch's scores on two halves of the dev rows. On each half, the saved epoch is compared with the
-    one that the other half would have picked.
+    epoch, and any thresholds (`crossed`), that the other half would have picked. The estimate is the mean gap, and at
+    least 0. It is empty unless every epoch has a score on both halves.
     """
     if not all(len(halves) == 2 and None not in (halves[0].score, halves[1].score) for halves in epochs):
         return {}

@@ -30,7 +30,12 @@ def span_codes(labels: Sequence[str]) -> Integers:
 
 
 def find_spans(codes: Integers, is_first: NDArray[np.bool_]) -> set[Span]:
-    """Find the first token, last token and type of each span. `is_first` marks where sentences begin."""
+    """Find the first token, last token and type of each entity span.
+
+    `codes` has a row for each token: its label's first letter and a hash of its type, as the B and PER of B-PER. A span
+    begins at B, S or U, after E, L, S, U or O, where the type changes, and at a sentence's start, which `is_first`
+    marks.
+    """
     prefixes, types = codes.T
 
     def among(letters: str) -> NDArray[np.bool_]:

@@ -81,8 +81,9 @@ class ModuleLearner(Learner):
     def _read(self, files: list[Path], train: bool, seed: int | None) -> Any:
         """Call the module's `dataset` on these files, and return something that can be indexed.
 
-        An iterable is read to its end, under `seed`. For training that is allowed only with a seed, which a stream
-        gives.
+        An iterable is read into a list, under `seed`. For training that is allowed only with a seed, which is given
+        when files are streamed. `after_dataset` keeps the random generators' states, so that a check can tell whether
+        `dataset` draws differently for training.
         """
         named = listed(["/".join(each.parts[-2:]) for each in files], 3)
         with own_generators(seed=0):

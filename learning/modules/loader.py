@@ -102,7 +102,10 @@ class _Loader(Generic[Batch]):
         self._start()
 
     def take(self) -> Batch:
-        """Wait for the next batch, and raise any error from loading it."""
+        """Wait for the next batch, and raise any error from loading it.
+
+        If the loading process has died, a new one is forked to go on from this batch, a few times at most.
+        """
         for _ in range(_MOST_DEATHS):
             try:
                 while not self._pipe.poll(_POLL_SECONDS):
@@ -179,7 +182,10 @@ def _detach_from_parent(parent: int) -> None:
 
 
 def _file_positions() -> dict[int, int]:
-    """Find the position of each file that is open for reading, by its descriptor. A temporary file has no name."""
+    """Map the descriptor of each regular file that is open for reading to its position in that file.
+
+    Descriptors are used and not paths, since an open temporary file may have no path.
+    """
     positions = {}
     for entry in Path("/proc/self/fd").iterdir():
         descriptor = int(entry.name)

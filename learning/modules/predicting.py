@@ -73,7 +73,11 @@ def choose_samples(learner: ModuleLearner, files: Mapping[str, Path]) -> tuple[S
 
 
 def _sample_of(learner: ModuleLearner, name: str, file: Path) -> Sample | None:
-    """Find the shortest sample of a file in which the dataset finds an item."""
+    """Choose how much of a file's start to use as a sample, from which the dataset can make an item.
+
+    The first lines of a text file are tried, and then the whole file unless it is too large. Return None if neither
+    gives an item.
+    """
     with file.open("rb") as stream:
         # Only a part of a file shows whether the dataset learns from the first file that it is given.
         start = stream.read(min(_START_BYTES, file.stat().st_size // 2)) + stream.readline(_START_BYTES)

@@ -37,7 +37,11 @@ class ModuleReplica(Replica):
         self._seed = seed
 
     def _gradient(self) -> tuple[float, int]:
-        """Run the next step's batches forward and backward, and return its progress and its number of targets."""
+        """Run the next step's batches forward and backward, and return its progress and its number of targets.
+
+        A step may be split into several batches. Their losses are then summed, and the gradients divided by all targets
+        at the end, which gives the mean over the whole step. Progress is the share of the shard that is done.
+        """
         number, (progress, rows, batches) = next(self._steps)
         # Loading may have drawn from the generators, if it ran in this process.
         seed_generators(derive_seed(self._seed, number), self.loss_sum.device)

@@ -34,7 +34,11 @@ class Scores(ValueTally):
 
     @classmethod
     def gathered(cls, scored: Iterable[ScoredBatch], learner: ModuleLearner | None = None) -> Self:
-        """Add up scored batches, with the `learner`'s own metrics if they are defined on these items."""
+        """Add up scored batches, with the `learner`'s own metrics if they are defined on these items.
+
+        The sums cover all batches. Each target's own values, which give standard errors, are kept only for the first
+        few million.
+        """
         total = ValueTally(0, {})
         batches = []
         measurements = Counter[str]()

@@ -90,7 +90,11 @@ class ModuleClass:
         return ModuleLearner(module)
 
     def _prepare_method(self) -> Callable[..., Any] | None:
-        """Find the class's `prepare`. One that takes `self` is a helper, unless it also takes `previous`."""
+        """Find the class's `prepare` hook: a static or class method that takes the files and the previous result.
+
+        Any other method of that name is taken for the user's own helper, and gives None. But an instance method with a
+        parameter `previous` was surely meant as the hook, and is refused.
+        """
         maker = self._class()
         found = inspect.getattr_static(maker, "prepare", None)
         if isinstance(found, staticmethod | classmethod):

@@ -24,9 +24,11 @@ class Spares:
         self._spares = list[_Spare]()
 
     def take(self, build: Callable[[], ModuleLearner], device: torch.device) -> ModuleLearner:
-        """Reuse or build a module, in evaluation mode and with any values in its trainable parameters.
+        """Reuse a free module from the pool or build one, and return it in evaluation mode.
 
-        It returns to the pool once the learner is dropped.
+        Its trainable parameters may hold an earlier job's values, so the caller must load its own. A free module that
+        has changed, or is on another device, is discarded. A new one joins the pool if it can be hashed, and is free
+        again once its learner is garbage collected.
         """
         for spare in [each for each in self._spares if each.is_free]:
             if spare.device == device and (learner := spare.renewed()):

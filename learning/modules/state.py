@@ -81,8 +81,8 @@ class ModuleState:
     def changed_attributes(self) -> dict[Place, Any]:
         """Find the attributes whose values have changed since tracking began, by their places in the module.
 
-        An activation counts too, since the next step may read it, as a running mean does. One that lies in an object
-        which a step made is only output.
+        A tensor with a gradient, such as an activation, counts if the object that holds it was there from the start,
+        since the next step may read it. Inside an object that a step made, it is taken for mere output and left out.
         """
         changed = {}
         for place, fingerprint, value in self._values():

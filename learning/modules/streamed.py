@@ -99,7 +99,11 @@ class FileByFile:
     """The items of each of the `files` in turn. Their counts are remembered if the `module` has a name."""
 
     def __init__(self, files: Sequence[StreamedPath], read: Read, module: str | None, *, train: bool) -> None:
-        """Count the items of each file. `read` makes a dataset of files."""
+        """Count the items of each file, so that an item's position tells which file to open.
+
+        `read(files, train, seed)` makes a dataset. `module` is the name under which the counts are remembered between
+        runs, or None to count afresh.
+        """
         stream = stream_of(files)
         assert stream is not None
         self.window = stream.window
@@ -162,7 +166,10 @@ class FileByFile:
             view._open.clear()
 
     def _opened(self, number: int, seed: int) -> _Open:
-        """Fetch a file and make its dataset, which must have the items that were counted before."""
+        """Fetch a file and make its dataset, which must have the items that were counted before.
+
+        If it has another number, the remembered counts are cleared before the error, so that the next run counts again.
+        """
         file = self._files[number]
         fetched = file.fetch()
         dataset = self._read([Path(file.__fspath__())], self._train, seed)

@@ -56,6 +56,12 @@ class Shared(nn.Module):
     """The layers that tasks have in common. Only those that some task uses are built."""
 
     def __init__(self, tasks: Mapping[str, TaskSchema], config: ModelConfig) -> None:
+        """Build the shared layers that the tasks' kinds of features call for.
+
+        The `trunk` is the tables' hidden layers after each task's own first one, and is empty if a user's factory takes
+        their place. The `bag` averages n-gram vectors. The `encoder` is pretrained if a task reads subwords, or else an
+        RNN if a task has words but no n-grams.
+        """
         super().__init__()
         features = {name: task.features for name, task in tasks.items()}
         subwords = [each for each in features.values() if isinstance(each, SubwordFeatures)]
@@ -93,6 +99,11 @@ class TableBranch(Branch):
     """The branch of a table task: its own inputs and first hidden layer, and then the shared trunk."""
 
     def __init__(self, name: str, task: TaskSchema, shared: Shared, config: ModelConfig) -> None:
+        """Build the task's input layer and its first hidden layer, `entry`. The later ones are in the shared trunk.
+
+        With `members`, the inputs are made for each member of an ensemble. With a user's `factory` there are no hidden
+        layers, and its head gets the inputs directly.
+        """
         super().__init__(name, task, shared, config)
         assert isinstance(task.features, Features)
         self.inputs: MemberInput | TableInput
@@ -182,6 +193,10 @@ class DualBranch(TagBranch):
     """Each token's state beside its head's. The root has a learned state."""
 
     def __init__(self, name: str, task: TaskSchema, shared: Shared, config: ModelConfig) -> None:
+        """Make a learned state for the parse tree's root, and a layer over each token's state joined to its parent's.
+
+        That hidden layer is built only if `head_hidden` is set and no user's factory makes the output layers.
+        """
         super().__init__(name, task, shared, config)
         self.root = nn.Parameter(torch.zeros(1, self.width))
         widths = [2 * self.width]

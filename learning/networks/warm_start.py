@@ -33,7 +33,12 @@ class Transfer:
 
 
 def transfer_weights(old: Network, new: Network, ancestors: Mapping[str, str]) -> Transfer:
-    """Copy what fits, matching rows by what they stand for. `ancestors` maps new tasks to old ones."""
+    """Copy the old network's weights into the new one wherever they fit, and report what was copied.
+
+    Rows are matched by what they stand for, such as a word or a label. `ancestors` maps new tasks to old ones. The
+    report counts the values copied and not copied, and names the layers that were filled in part (`grown`) or not at
+    all (`untouched`).
+    """
     sources = _by_owner(old)
     report = Transfer()
     for (task, name), (tensor, keys) in _by_owner(new).items():

@@ -54,6 +54,9 @@ class RowOrder(Record):
         """Measure how alike a column's neighbouring rows are.
 
         `later` is a sample of the column, which has `rows` values in all, and `earlier` has the value before each.
+        `repeats` and `gaps` say how far neighbours agree, beyond chance, in their values and in being missing. Numbers
+        also get `trend`, the correlation of neighbours' ranks, and `counts_rows`, for a column that rises by one like a
+        row number.
         """
         both = pa.concat_arrays([earlier.combine_chunks(), later.combine_chunks()])
         missing = np.asarray(both.is_null(nan_is_null=True)).reshape(2, -1)
@@ -234,7 +237,12 @@ class Profiler:
         return any(map(len, self._sample))
 
     def profile(self, unlabelled: int = 0) -> Profile:
-        """Profile the rows added so far."""
+        """Describe the distribution of the target and of each input, from a sample of the rows added so far.
+
+        Each sampled row is paired with the row before it, to measure how alike neighbours are. A column of words or
+        tags has several values a row and cannot be paired, so it gets a fixed likeness. `unlabelled` counts the rows
+        that had no target.
+        """
         sample = self._columns_of(self._sample)
         earlier = self._columns_of(self._earlier)
         sampled_rows = sum(map(len, self._sample))

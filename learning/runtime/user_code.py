@@ -81,7 +81,11 @@ class _Searched(str):
 
 
 def _current_module(name: str, folder: str | None) -> ModuleType:
-    """Import a module as its files are now, even in a worker or notebook that imported it before an edit."""
+    """Import a module as its files are now, even in a worker or notebook that imported it before an edit.
+
+    It is imported again if the hashes of its sources, or of the data files that its import read, differ from last time.
+    A package of the same name from another project's folder is dropped first.
+    """
     importlib.invalidate_caches()
     if folder:
         for package in _own_packages.copy():

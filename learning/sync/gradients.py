@@ -117,10 +117,11 @@ def after_move(start: Tensor, move: Tensor) -> Tensor:
 
 
 def weighted_mean(gradients: Iterable[Gradient]) -> Gradient:
-    """Average each segment, weighted by the examples that reached it. It holds one gradient at a time.
+    """Average the replicas' gradients, weighting each segment by the examples that reached it.
 
-    They must come in replica order, as float sums depend on it. Every operation works element by element
-    and rounds once, so the number of partitions leaves no trace in the bits.
+    A segment is the values of one parameter or buffer. Only one gradient is held at a time, and they must come in
+    replica order, as float sums depend on it. Every operation works element by element and rounds once, so the result
+    is the same bit for bit however the vector is partitioned.
     """
     total = None
     buffers = _BufferMean()

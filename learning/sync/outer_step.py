@@ -40,7 +40,11 @@ class OuterStep:
         return after_change(weights, change), {"residual": residual}, change
 
     def _dense_step(self, weights: Tensor, state: OuterState, mean: Gradient) -> tuple[Tensor, OuterState]:
-        """Take the sync mode's step on all values, and return the next weights and outer state."""
+        """Take the outer optimizer's step on all values, with no topk, and return the next weights and outer state.
+
+        `mean` is the replicas' mean move: the weights before the round less those after it. Only parameters that some
+        example reached, the `optimized` ones, take that step and get new state.
+        """
         step, next_state = self.config.mode.step(mean.values, state, self.config, Update(self.is_first, self.staleness))
         optimized = mean.optimized()
         if optimized is None:

@@ -56,7 +56,11 @@ class ClassTarget(Target):
         return ["loss", "accuracy", "f1", "precision", "recall", *ranked]
 
     def as_configured(self, config: Config, task: str) -> Self:
-        """Return a copy with the task's `positive` and `threshold` settings. Refuse them for over two classes."""
+        """Return a copy with the task's `positive` and `threshold` settings. Refuse them for over two classes.
+
+        A `threshold` that is a number is kept. One that names a metric becomes the `goal`, for which it is later tuned
+        on the dev rows. A task that sets none but is judged by its F1 gets the goal of the best macro F1.
+        """
         settings = config.tasks[task]
         key = f"tasks.{task}"
         if len(self.labels) > 2:

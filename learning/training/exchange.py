@@ -79,7 +79,11 @@ class Exchange:
     """Sends gradients to their owners, and values back. `last_parameters` are of the worker's last replica."""
 
     def __init__(self, team: Team, last_parameters: Sequence[Tensor], config: ParallelConfig) -> None:
-        """Make room for the gradients. Uncompressed ones on a CPU are sent early, if the link allows that."""
+        """Make the buffers in which gradients are sent and received.
+
+        Uncompressed ones on a CPU are sent while the backward pass still runs, if the link can send in the background.
+        That pass is the one of this worker's last replica, whose parameters are `last_parameters`.
+        """
         self._team = team
         self._link = team.link
         sends_early = self._link.sends_in_background and last_parameters[0].is_cpu and config.compression == "none"
@@ -94,9 +98,11 @@ class Exchange:
         return self._early.watching()
 
     def take(self, replica: int, parameters: Sequence[Tensor], targets: int) -> None:
-        """Move a replica's gradients from its parameters into the buffers that are sent, and note its step's header.
+        """Move a replica's gradients from its parameters into the buffers that are sent, and note a header for them.
 
-        Those that the backward pass has already put there are skipped, unless they have changed since.
+        Those that the backward pass has already put there are skipped, unless they have changed since. The header tells
+        the other workers the step's targets, whether each gradient is missing, sparse or dense, each embedding table's
+        number of rows, and whether what was sent early must be sent again.
         """
         team = self._team
         is_last = replica == team.own[-1]
@@ -113,7 +119,12 @@ class Exchange:
             parameter.grad = None
 
     def means(self) -> Means:
-        """Send each gradient to the replica that owns its parameter, and average it there, weighted by targets."""
+        """Send each gradient to the replica that owns its parameter, and average it there, weighted by targets.
+
+        If any gradient changed after it was sent during the backward pass, all are sent again, and none is sent early
+        from then on. The result says which parameters got a gradient (`reaches`) and which rows of each embedding table
+        did (`numbers`). It has the mean `values` only for what this worker owns.
+        """
         team = self._team
         self._flat.compress()
         headers = self._send(self._early.unsent())

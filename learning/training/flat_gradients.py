@@ -29,7 +29,12 @@ class FlatGradients:
     """A flat vector, or slot, for each of this worker's replicas. With `in_buckets`, it can be sent in parts."""
 
     def __init__(self, team: Team, config: ParallelConfig, *, in_buckets: bool) -> None:
-        """Lay the dense parameters out by owner, and prepare the views that each step sends and receives into."""
+        """Lay the dense parameters out by owner, and prepare the views that each step sends and receives into.
+
+        A parameter's owner is the replica that averages its gradients, and each owner has one range of the flat vector.
+        `buckets` are the messages that carry gradients to their owners: several with `in_buckets`, or else one.
+        `values_out` and `values_in` carry the owners' results back.
+        """
         self._team = team
         self._compression = config.compression
         # The backward pass reaches the last parameters first.

@@ -32,7 +32,10 @@ class Updater:
         state: Mapping[str, Tensor],
         position: tuple[int, int] = (0, 1),
     ) -> None:
-        """Build the module's own optimizers and schedulers, or else the config's, and restore their `state`."""
+        """Build the module's own optimizers and schedulers, or else the config's, and restore their `state`.
+
+        `position` is the number of the next step, and the number of steps in the whole run.
+        """
         next_step, steps = position
         own = network.own_optimizers(steps)
         self.segments = build_segments(network, training, state, own)

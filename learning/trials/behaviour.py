@@ -140,7 +140,9 @@ class _Straight:
 def check_behaviour(trial: ModuleTrial, owner: ModuleLearner, items: Items, *, is_importable: bool) -> None:
     """Refuse a module whose resumed steps, or whose saved model, differ from those that ran straight through.
 
-    `owner` made the dataset of the `items`, and is changed. A module that is not importable stays in this process.
+    The comparison runs in a fresh process with the user's sets iterating in sorted order, and again in reverse order if
+    the code iterated over any. A module that is not importable is compared in this process. `owner` is the copy of the
+    module that made the dataset of the `items`, and its weights are overwritten.
     """
     straight = _straight_through(trial, owner, items)
     if not is_importable:
@@ -155,7 +157,12 @@ def check_behaviour(trial: ModuleTrial, owner: ModuleLearner, items: Items, *, i
 
 
 def _straight_through(trial: ModuleTrial, owner: ModuleLearner, items: Items) -> _Straight:
-    """Take the steps in one go, and record what a resumed run and a loaded model must repeat."""
+    """Take the steps in one go, and record what a resumed run and a loaded model must repeat.
+
+    A checkpoint is taken before the last step, and the model after it. `owner` is the copy of the module that made the
+    dataset, which may read its attributes, so both are loaded into it. Of a sparse embedding table, only the rows that
+    training changed are kept.
+    """
     learner = trial.build()
     first_tensors = _checksums(learner)
     trial.placed(learner).eval().load_changed_state({})
@@ -241,7 +248,12 @@ def _loading_fault(trial: ModuleTrial, straight: _Straight, learner: ModuleLearn
 
 
 def _resuming_fault(trial: ModuleTrial, straight: _Straight) -> str | None:
-    """Take the last step from the checkpoint, and say how it differs from the straight one, if it does."""
+    """Take the last step from the checkpoint, and say how it differs from the uninterrupted one, if it does.
+
+    `straight` is the record of the uninterrupted run. The batch and the loss must match it, and so must the new weights
+    if the device is deterministic. The dataset is made by a second copy of the module, `owner`, which gets the
+    checkpoint's buffers and attributes but not its weights.
+    """
     learner = straight.checkpoint.load_into(trial.placed(trial.build())).train()
     updater = Updater(learner, trial.config.training, straight.optimizer, (_RESUMED_STEP, trial.steps))
     owner = trial.build()

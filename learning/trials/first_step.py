@@ -44,9 +44,11 @@ def first_values(learner: ModuleLearner, items: Items, seed: int) -> dict[str, T
 
 
 def try_devices(build: Build, items: Items, device: torch.device) -> FirstStep:
-    """Take a step on the CPU and on the device. There, plain attributes are moved too if the step needs that.
+    """Take a step on the CPU and on the device, to find where the module runs and what must move with it.
 
-    The CPU comes first, since on CUDA a label or an id that is out of range ruins the process.
+    The CPU comes first, since on CUDA a label or an id that is out of range ruins the process. Any other failure on the
+    CPU is only noted, if the device is another one. A step that fails on the device is tried again with the tensors in
+    plain attributes moved there too.
     """
     runs_on_cpu = True
     learner = build()

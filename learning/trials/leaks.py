@@ -70,7 +70,8 @@ def check_same_order(trained: Items, keys: Positions, *, draws_differ: bool) -> 
     """Refuse a dataset whose order depends on `train`, since items are held out by their places.
 
     `trained` is the dataset with train=True, and `keys` are the hashes of its items with train=False. An item that
-    differs from the one at its place, but equals one elsewhere, has been moved.
+    differs from the one at its place, but equals one elsewhere, has been moved. `draws_differ` says that making the two
+    datasets drew different random numbers, which is refused too.
     """
     places = np.linspace(0, len(keys) - 1, _TRIED_ITEMS).astype(int)
     own = trained.at(places).keys()
@@ -125,7 +126,10 @@ def is_labelled_by_folder(learner: ModuleLearner, files: Sequence[Path]) -> bool
 
 
 def _changes_beside(learner: ModuleLearner, *pair: Path) -> bool:
-    """Whether a file's first item changes when the dataset is given the other file too."""
+    """Whether an item that a file gives alone is gone when the dataset is given the `pair` of files together.
+
+    If the two files give two items in all, each file's item is tried. Otherwise only the first file's first item is.
+    """
     both = _items(learner, *pair)
     # A dataset may need its files in pairs, as an image and its mask. Then this test cannot tell.
     alone = [_items(learner, each) for each in pair]

@@ -27,9 +27,11 @@ def occurrences(hashes: Positions) -> Positions:
 
 
 def event_numbers(hashes: Positions, items: Items) -> Positions:
-    """Number equal items from 0 if they are separate events, such as clicks. A copy gets its original's number.
+    """Number each item's repeats 0, 1, 2 and so on if they are separate events, such as clicks, and not copies.
 
-    `hashes` has a hash for each item, and starts with those of `items`. If the repeats look like copies, all get 0.
+    `hashes` has a hash for each item, and starts with those of `items`. An item in a long run that occurred before is a
+    copy, and gets its original's number. All get 0 if the other repeats look like copies too: if chance could not give
+    their counts, or if the items hold measurements such as images.
     """
     all_copies = np.zeros(len(hashes), np.int64)
     if pd.Series(hashes).is_unique:

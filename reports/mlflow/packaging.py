@@ -84,7 +84,8 @@ def _example(served: Served) -> pd.DataFrame | tuple[pd.DataFrame, dict[str, str
 def _signature(mlflow: Any, served: Served) -> Any:
     """Describe the inputs and outputs for MLflow.
 
-    Inputs are of type Any. As `double`, MLflow would refuse whole numbers, and as `long`, missing ones.
+    Inputs are of type Any. As `double`, MLflow would refuse whole numbers, and as `long`, missing ones. A model with
+    several tasks gets a parameter `task` and no output schema, and requires only the inputs that all tasks read.
     """
     types = import_module("mlflow.types.schema")
     tasks = list(served.columns)
@@ -122,7 +123,11 @@ def _copy_library(path: Path) -> None:
 
 
 def _copy_module(address: ModuleAddress, stored: StoredModel, folder: Path) -> set[str]:
-    """Copy a torch module's code and its files under depends into `folder`, and return the packages that it imports."""
+    """Copy a torch module's code and its `depends` files into `folder`, and return the packages that it imports.
+
+    `depends` is the setting that lists other files that the module reads. Refuse a module that cannot predict for rows,
+    has been edited since training, or lists its training data there.
+    """
     require_rows(address)
     origin = origin_of(stored)
     if edits := address.edits(stored):

@@ -99,7 +99,11 @@ class _Mirror:
             self.has_answer.set()
 
     def _mirror(self, registry: Registry) -> None:
-        """Register in MLflow the versions that it lacks, and then point its alias at the champion."""
+        """Register in MLflow the versions that it lacks, and then point its alias at the champion.
+
+        Only the champion and versions newer than all that MLflow has are registered. One that fails gives a note,
+        except for a user's module that is not the champion. If MLflow still lacks the champion, the alias is removed.
+        """
         client = import_mlflow().MlflowClient(self._config.tracking.mlflow)
         champion = registry.champion_number
         registered = self._registered(client, registry)
