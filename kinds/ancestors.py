@@ -69,7 +69,11 @@ class Champion:
 
     @classmethod
     def of(cls, registry: Registry, config: Config, number: int | None = None) -> "Champion | None":
-        """Read the registry's champion, or the version `number` in its place. Return None if there is none."""
+        """Read the registry's champion, or the version `number` in its place. Return None if there is none.
+
+        Only its tasks that the config still has are described, under the config's names, with their stored rows and the
+        dev scores that they had when this version was the challenger.
+        """
         registered = registry.find(number) if number else registry.champion()
         if registered is None:
             return None
@@ -155,7 +159,10 @@ def starting_tasks(config: Config) -> dict[str, Ancestor]:
 
 
 def _ancestor(folder: Store, run: RunHistory | None, task: str, rows: str | None, time: str | None) -> Ancestor:
-    """Describe a task of the model in `folder`, with what is still stored of its `run` and the `rows` so named."""
+    """Describe a task of the model in `folder`, with the rows and the prepared data that the store still has of it.
+
+    `rows` is the name of its stored rows. A `time` of auto is replaced by the column that was chosen for them.
+    """
     if run is None:
         return Ancestor(task, None, None, time, folder)
     keyed = KeyedRows(run.home, rows) if rows else None
@@ -172,7 +179,8 @@ def _ancestor(folder: Store, run: RunHistory | None, task: str, rows: str | None
 def _task_pairs(parent: StoredModel, config: Config) -> Iterator[tuple[str, str]]:
     """Yield each task's name with that of its task in the parent model.
 
-    A task that was renamed still inherits the shared layers, so it goes with one that is gone and had like inputs.
+    A task with no match may have been renamed, and still inherits the shared layers. So it is paired with an unmatched
+    task of the parent that has the same kind of inputs, and if possible the same target.
     """
     known = ancestors_in(parent, config.tasks)
     yield from known.items()

@@ -90,7 +90,12 @@ class ReadJob:
         self.rows.withdraw()
 
     def _store(self) -> None:
-        """Read tonight's rows, pair them with the earlier models', and store their keys and which are held out."""
+        """Read tonight's rows, pair them with the earlier models', and store their keys and which are held out.
+
+        A row keeps the key and the split that it had for the champion, or else for model.init_from. With
+        --ignore-champion it keeps only the key. For an incremental update, the rows that the champion has learnt are
+        marked.
+        """
         found = self.kind.find_rows(self.task, None if self.is_ignored else self.champion)
         champion = self._open(self.champion, found)
         start = self._open(self.start, found)
@@ -115,7 +120,10 @@ class ReadJob:
         keying.store(found, self.rows)
 
     def _open(self, ancestor: Ancestor | None, found: FoundRows) -> EarlierRows | None:
-        """Open an earlier model's rows, or return None if they are lost or damaged."""
+        """Open an earlier model's rows, or return None if they are lost or damaged.
+
+        A champion that is to be ignored also gives None if it cannot take tonight's data.
+        """
         if ancestor is None:
             return None
         try:

@@ -151,7 +151,11 @@ class RunSpec(ABC):
     def tallies(
         self, network: Learner, task: str, split: str, chunk: int
     ) -> Iterator[tuple[bool | None, Tally | None]]:
-        """Tally each half of a chunk's rows, or all under None. A tally is None if the outputs are not finite."""
+        """Score one chunk of dev or test, and yield a tally for each half of its rows, after the flag of that half.
+
+        Rows that were not split into halves give one tally, with None for the flag. A tally is None if the outputs are
+        not finite.
+        """
         examples = Prepared.of(self.data[task]).load(split, chunk)
         parts: list[tuple[bool | None, Examples]] = []
         if "half" in examples:

@@ -58,7 +58,11 @@ class Candidates:
         return recipe, spec, run
 
     def check(self, engine: Engine) -> None:
-        """Prepare the data, and refuse what only the data shows to be wrong."""
+        """Prepare the data, and refuse a search that it shows cannot work.
+
+        There must be dev rows. Each choice and both ends of each range must give valid epoch sizes, and must leave a
+        user's module with the same dev items.
+        """
         _, spec, _ = self.open(engine, {})
         if not any(prepared.rows("dev") for prepared in spec.data.values()):
             key = f"tasks.{next(iter(spec.data))}"

@@ -13,7 +13,11 @@ RATE = "training.optimizer.lr"
 
 
 def default_space(config: Config) -> dict[str, Dimension]:
-    """Choose the keys and values to search. None of them changes the prepared data of a built-in task."""
+    """Choose the keys and values to search, around the config's own, if tune.space is not set.
+
+    They are the learning rate, dropout, batch size, weight decay and layer widths, each where it applies to the model.
+    None of them changes the prepared data of a built-in task.
+    """
     model = config.model
     training = config.training
     rate = base_rate(training.optimizer)

@@ -54,7 +54,10 @@ class _WorkerClaims:
         self.held: dict[object, list[Worker]] = {}
 
     def take(self, holder: object, most: int) -> list[Worker]:
-        """Claim up to `most` workers that no other trial holds, within a fair share, preferring the holder's own."""
+        """Claim up to `most` workers that no other trial holds, within a fair share, preferring the holder's own.
+
+        The claim replaces the holder's last one. If none is free, return the first worker without claiming it.
+        """
         present = self._engine.workers()
         capacity = min(len(present), tasks_at_once())
         fair_share = max(capacity // self._sharers, 1)

@@ -36,6 +36,7 @@ class Space:
     """
 
     def __init__(self, written: Settings, config: Config) -> None:
+        """Take tune.space or the default one, and refuse keys that cannot be searched and values that are invalid."""
         if config.training.monitor == LAST_EPOCH:
             raise InputError("training.monitor is last, which gives trials no score. Name a metric, or remove it.")
         self._written = written
@@ -74,7 +75,8 @@ class Space:
     def includes_config(self) -> bool:
         """Whether the config as it stands is one of the trials.
 
-        A space that a user gives is a limit, as on a model's size. The default one lies around the config.
+        It always is with the default space. A space that the user gives is a limit, as on a model's size, so the
+        config's own values must then lie within it.
         """
         if not self._config.tune.space:
             return True
@@ -145,7 +147,11 @@ def _objection_to(key: str, config: Config) -> str | None:
 
 
 def _objection_to_task_key(key: str, config: Config) -> str | None:
-    """Say why a key under `tasks`, given as NAME.SETTING, cannot be searched, or return None if it can."""
+    """Say why a key under `tasks`, given as NAME.SETTING, cannot be searched, or return None if it can.
+
+    Keys that choose the input columns need dev files, since a hash of the inputs decides which rows are held out.
+    `inference` is refused if trials are compared by a loss. An unknown setting is left for the schema to refuse.
+    """
     name, _, rest = key.partition(".")
     setting = rest.partition(".")[0]
     if name not in config.tasks:

@@ -113,7 +113,10 @@ def discard_losers(home: Store, trials: Iterable[Trial], best: Trial | None, com
 
 
 def delete_unused_data(home: Store, made: Mapping[str, TaskData]) -> None:
-    """Delete the data that was `made` for trials, by fingerprint, unless some run can go on from it."""
+    """Delete the prepared data that was `made` for trials, unless a run that is not discarded uses it.
+
+    `made` has the data by its fingerprint.
+    """
     unused = made.keys() & set((home / "prepared").folders())
     if not unused:
         return

@@ -41,7 +41,11 @@ class TunedConfig:
             raise self._unwritable(error) from error
 
     def write(self, values: Mapping[str, Any]) -> list[str]:
-        """Write the config with these values and without `tune`, and return the keys that lost a credential."""
+        """Write the config with these values and without `tune`, and return the keys that lost a credential.
+
+        Relative paths are rewritten to mean the same from the new folder. The first line has a checksum, by which a
+        later search knows that nobody has edited the file.
+        """
         tuned = self._written.with_values(values)
         without_tune = {key: each for key, each in tuned.values.items() if key != "tune"}
         tuned = replace(tuned, values=to_jsonable_python(without_tune))

@@ -42,7 +42,8 @@ class Waves:
     def run(self, engine: Engine, on_wave: Callable[[float], None]) -> list[Trial]:
         """Run all waves, and return all trials. The caller holds the search's lease.
 
-        After each wave, `on_wave` is called with the share of the search that is done.
+        A wave is `tune.concurrency` trials, which are chosen from the results of the waves before it. After each, the
+        losers' checkpoints are deleted, and `on_wave` is called with the share of the search that is done.
         """
         tune = self._config.tune
         ended = list[Trial]()
@@ -56,9 +57,10 @@ class Waves:
         return ended
 
     def _plan(self, numbers: range, ended: Sequence[Trial]) -> dict[int, Values]:
-        """Choose the values for those of the trials with these `numbers` that are not committed yet.
+        """Choose the values for those of the trials with these `numbers` that the search's log does not have yet.
 
-        Each takes the first suggestion that gives a config which was not tried. The config's own trial has no values.
+        Each takes the first suggestion that gives an untried config, or else the last suggestion. Trial 0 is the config
+        itself if the space includes it, and so has no values.
         """
         wave = dict[int, Values]()
         known = self._search.trials
@@ -111,7 +113,11 @@ class Waves:
         return Task(trial, task_run_name=f"trial {number}", cache_policy=NO_CACHE, persist_result=False)()
 
     def _train_trial(self, engine: Engine, number: int, values: Values, should_prune: ShouldPrune) -> Trial:
-        """Train one trial, and describe it for the search's log."""
+        """Train one trial, and describe it for the search's log.
+
+        Empty `values` mean the config itself. Only that trial has a `margin`, the standard error of its score, by which
+        another must beat it.
+        """
         recipe, spec, run = self._candidates.open(engine, values)
         state, epochs = train_trial(engine, recipe, spec, run, should_prune)
         scores = scores_of(run, epochs)

@@ -38,7 +38,8 @@ class OldWeights:
     def of(cls, earlier: KeyedRows, tonight: KeyedRows) -> "OldWeights":
         """Weigh an earlier model's rows by their age, with the half-life of tonight's rows.
 
-        Their ages go by the same time column if both have it, and else by the order in which they arrived.
+        Their ages go by the same time column if both have it, and else by the order in which they arrived. The rows of
+        dev files count as new. If tonight has no half-life, the result has no weights.
         """
         index = earlier.index()
         now = tonight.index()

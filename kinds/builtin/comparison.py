@@ -51,8 +51,10 @@ def compare_networks(
 ) -> Comparison:
     """Score the challenger and any champion on the same rows, for the gate to decide between them.
 
-    Those are each task's dev rows, its new rows, and the reference rows, which a version keeps out of all training.
-    Where the champion cannot be scored tonight, the dev scores of its promotion count.
+    Those are each task's dev rows, its new rows, and the reference rows, which a version keeps out of all training. If
+    the champion has trained on the dev rows and the config sets a margin or a gate metric, both models' scores on its
+    old held-out rows replace their dev scores. Where it cannot be scored tonight, the dev scores of its promotion
+    count.
     """
     config = night.kind.config
     own = {task: found.in_brief() for task, found in challenger.on_dev.items()}
@@ -63,6 +65,7 @@ def compare_networks(
     def network_in(folder: Store) -> Network:
         return trusted_address(folder, config).open().network.to(device)
 
+    # A refit has trained on the dev rows, so only the reference rows can score it.
     for task, rows in night.rows.items():
         reference = _sample_rows(rows, lambda marks: has(marks, RowMark.REFERENCE), weights=own_weights(rows))
         if len(reference) >= FEWEST_COMPARED_ROWS and challenger.final != challenger.picked:
@@ -82,6 +85,7 @@ def compare_networks(
         judge.add_dev_scores(comparison, targets[task], old_targets[task], config.retrain.segments)
         evidence = judge.evidence()
         comparison.evidence[task] = evidence
+        # If an earlier night's decision waits for a drift to be confirmed, compare on the rows that came since.
         marks = night.later_marks(task)
         if marks is not None:
             evidence.later = judge.on_later_rows(marks)
@@ -118,7 +122,7 @@ class _Judge:
         self._rows = rows
         self._typed = TypedRows.of(rows)
         self._inputs = ModelInputs(champion.stored.tasks[self._old.task], files)
-        # An update starts from the champion's refit, and has no dev row that this has seen.
+        # An incremental update starts from the champion's served weights, which have seen none of its dev rows.
         rival = champion.folder if rows.index().updates else before_refit(champion.folder)
         # The models of the best epoch, and those that would serve. They differ after a refit.
         self._picked = _Models(network_in(challenger.picked), network_in(rival))
@@ -128,7 +132,11 @@ class _Judge:
     def add_dev_scores(
         self, comparison: Comparison, target: Target, old_target: Target, segments: Sequence[str]
     ) -> None:
-        """Add both models' scores on the dev rows that neither has trained on, if there are enough of those."""
+        """Add both models' scores on the dev rows that neither has trained on, if there are enough of those.
+
+        Those rows are marked FAIR, and the models are taken from before any refit. The champion's scores leave out the
+        metrics that a change of the target, such as a new label, has made incomparable.
+        """
         task = self._task
         counts = self._rows.index().counts
         if counts.fair < max(min(counts.dev, FEWEST_COMPARED_ROWS), 1):
@@ -171,7 +179,11 @@ class _Judge:
         return evidence
 
     def _evidence_of_old_rows(self) -> TaskEvidence:
-        """Find how far the champion's rows have been rewritten, and compare both models on those that it held out."""
+        """Find how far the champion's rows have been rewritten, and compare both models on those that it held out.
+
+        Its reference rows, which it never trained on, are also scored with the new rows' dates. A champion of an older
+        format has only a sample of its dev rows. With neither, the evidence is empty.
+        """
         earlier = self._old.rows
         changes = self._rows.index().changes
         if earlier:
@@ -261,7 +273,7 @@ class _Judge:
         """Compare both models on rows that the champion held out, and that the challenger has not trained on.
 
         The models that would serve get the `reference` rows, and those before any refit get the champion's other dev
-        rows.
+        rows. The latter leave out rows that have aged out, and are skipped if the champion held rows out by time.
         """
         parts = []
         if reference:

@@ -119,7 +119,10 @@ class TextCorpus(Corpus):
         return replace(rows, table=rows.table.select(list(dict.fromkeys(columns))))
 
     def settle(self, summary: dict[str, ColumnSummary]) -> None:
-        """Decide how the target and any time column are read, from a summary of their values."""
+        """Decide how the target and any time column are read, from a summary of their values.
+
+        The labels may be numbers, words for yes and no, or plain text.
+        """
         task = self._files.config
         target = summary[self.layout.target_column]
         # Beside yes and no, a label such as None is a third class.
@@ -204,7 +207,8 @@ class TableCorpus(TextCorpus):
     def settle(self, summary: dict[str, ColumnSummary]) -> None:
         """Decide for each column whether it is a number, a category, a text or ignored, from its summary.
 
-        If training starts from an earlier model, the inputs are read as that model reads them.
+        If training starts from an earlier model, the inputs are read as that model reads them. Otherwise, columns that
+        look like ids are also noted in `id_columns`, as candidates for holding rows out together.
         """
         super().settle(summary)
         if self._inherited:
@@ -285,7 +289,7 @@ class TableCorpus(TextCorpus):
             self._note_doubt(column)
 
     def _readings(self, inputs: _InputColumns, summary: dict[str, ColumnSummary]) -> Readings:
-        """Work out how the inputs, the target and the row weights are written."""
+        """Work out how to parse the inputs, the target and the row weights: the formats of their dates and numbers."""
         task = self._files.config
         target = self.layout.target_column
         numbers = list(inputs.numbers)
@@ -299,6 +303,7 @@ class TableCorpus(TextCorpus):
             categories.append(target)
         if task.row_weight:
             numbers.append(task.row_weight)
+        # Whether the day or the month comes first in a date such as 01.02.2024.
         dotted = dotted_order(summary[each.name] for each in inputs.dates)
         return with_number_forms(
             Readings(booleans=inputs.booleans, dates=inputs.dates, dotted=dotted, durations=durations),

@@ -117,7 +117,10 @@ class DevRows:
         return in_blocks(wanted, rows_per_block(len(inputs.layout.numbers)), inputs.layout.converted_texts)
 
     def _read_segments(self, columns: Sequence[str]) -> dict[Segmenter, Integers]:
-        """Number each row's value in each column. They come from the files, since typed rows have only the inputs."""
+        """Give each of these dev rows the number of its segment, which is its value, in each of the `columns`.
+
+        The files are read again, since the stored rows have only the model's inputs.
+        """
         if not columns:
             return {}
         found: dict[Segmenter, list[Integers]] = {Segmenter(column): [] for column in columns}

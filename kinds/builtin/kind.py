@@ -153,7 +153,8 @@ class BuiltinKind:
     def earlier_rows(self, task: str, ancestor: Ancestor, found: FoundRows) -> EarlierRows | None:
         """Open an earlier model's rows for pairing with those `found` tonight, or return None if they are gone.
 
-        A model of an older format has only prepared data, so tonight's rows are then encoded in the same way.
+        An input that the files still have, but that is no longer read, is compared as missing values. A model of an
+        older format has only prepared data, so tonight's rows are then encoded in the same way.
         """
         if ancestor.rows:
             old = TypedRows.of(ancestor.rows).values()
@@ -175,7 +176,8 @@ class BuiltinKind:
     def locate(self, task: str, split: str | None) -> Prepared:
         """Name the prepared data by a hash of its files' contents and its settings.
 
-        What a later release added has a part in the name only if it is in use, so that older data is still found.
+        `split` is a hash of what earlier nights decided about the rows. Settings that a later release added count only
+        if they are in use, so that older data is still found.
         """
         config = self.config
         model = self._model

@@ -100,7 +100,10 @@ def _signature_columns(schema: TaskSchema) -> list[str]:
 
 
 def _target_keys(schema: TaskSchema, examples: Examples) -> Hashes:
-    """Hash each row's target, alike whether the row was encoded for training or for scoring."""
+    """Hash each row's target, alike whether the row was encoded for training or for scoring.
+
+    A target is a tag for each token, a row of several labels or numbers, or a single label or number.
+    """
     if "target" not in examples:
         return _row_hashes(examples, "tokens.target")
     target = target_of(examples)

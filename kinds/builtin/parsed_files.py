@@ -320,7 +320,8 @@ def _merge_into(total: Summaries, later: Summaries) -> None:
 def _grouped(files: Sequence[tuple[str, TableFile]]) -> list[_FileGroup]:
     """Cut the files, given with their ids, into groups whose rows are stored together.
 
-    A file ends its group with a chance that follows its size. Its id decides, so the cuts stay where they are.
+    A large file is a group by itself. A small one ends its group with a chance in proportion to its size, drawn from
+    its id, so that adding a file leaves the other groups as they are.
     """
     groups: list[list[tuple[str, TableFile]]] = [[]]
     for file_id, file in files:

@@ -116,7 +116,11 @@ class _Preparation:
         )
 
     def _gains_by_a_refit(self, target: Target, chunks: Mapping[str, Sequence[Chunk]]) -> bool:
-        """Whether to train once more with the dev rows, where the config leaves that open."""
+        """Whether to train once more with the dev rows, where the config leaves that open.
+
+        It does if rows are held out by time, or by a group that is also an input. It also does for a small table that
+        trains an ensemble alone, unless thresholds or quantiles are chosen on the dev rows.
+        """
         config = self._config
         task = self._task
         # A model would never learn the latest trend, or the ids that were held out.
@@ -145,7 +149,11 @@ class _Preparation:
             yield from (f"In {split}, {sentence}" for sentence in warnings.sentences())
 
     def split(self, train: TableSpill, held_out: TableSpill) -> None:
-        """Sort the rows of the training files into the scratch files `train` and `held_out`, by their marks."""
+        """Sort the rows of the training files into the scratch files `train` and `held_out`, as was decided for each.
+
+        A row's marks are its stored flags, and one with neither TRAIN nor DEV is left out. If training starts from an
+        earlier model of a table, the columns are read as that model reads them.
+        """
         tables: Iterable[pa.Table] = map(without_holdout_columns, self._typed.tables("train"))
         if self._inherited and self._reads_as_its_parent:
             tables = ModelInputs(self._inherited, self._files).tables(self._typed, "train")
@@ -185,7 +193,11 @@ class _Preparation:
     def write_scored(
         self, split: str, schema: TaskSchema, tables: Iterable[pa.Table], prepared: Prepared
     ) -> tuple[Chunk, ...]:
-        """Encode and store the rows of dev or test in their order, and return their chunks."""
+        """Encode and store the rows of dev or test in their order, and return their chunks.
+
+        A dev row keeps its position in its files, and which half of the dev rows it is in. One half picks an epoch and
+        the other scores it, to measure the luck in that choice.
+        """
 
         def encode(block: pa.Table) -> Examples:
             """Encode a block for scoring. Dev rows are also sampled and perhaps weighted, and keep their place."""

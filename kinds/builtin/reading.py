@@ -127,7 +127,11 @@ def file_order(files: TaskFiles) -> tuple[int, ...]:
 def _found_rows(
     typed: TypedRows, files: TaskFiles, corpus: Corpus, segments: Mapping[str, Mapping[str, ParsedSegment]]
 ) -> FoundRows:
-    """Gather what is needed to split the rows and to pair them with another night's: hashes, ids, groups and times."""
+    """Gather what is needed to split the rows and to pair them with another night's: hashes, ids, groups and times.
+
+    A row's draw is the hash of its inputs, which decides if it is held out, and its copies share a hash of all cells.
+    `correction` adjusts that holdout so that training keeps every class. Without a time, age goes by order of arrival.
+    """
     task = files.config
     count = typed.count("train")
     group = choose_group(typed, corpus.id_columns, files) if task.holds_rows_out else None

@@ -53,7 +53,10 @@ _ABSOLUTE_TOLERANCE = 1e-6
 
 
 def review_tasks(night: Night, files: Mapping[str, TaskFiles], device: torch.device) -> Review:
-    """Check each task's rows against the champion's, and find what rules a warm start out."""
+    """Check each task's rows against the champion's, and find what rules a warm start out.
+
+    The review also has the champion's scores on the new rows. Files that lack one of its input columns are refused.
+    """
     champion = night.champion
     assert champion is not None
     config = night.kind.config
@@ -180,7 +183,9 @@ class _Reviewer:
     def findings(self) -> list[Finding]:
         """Run the data checks on the new and changed rows of each file, and list the faults.
 
-        If no file shows one, all new rows are checked together. On the way, it fills `new_profile` and `on_new_rows`.
+        A file with many changed rows is checked as a whole. Where new rows are added to an old file, the inputs that
+        were rewritten in old rows are `spared` the checks, and with them a target of labels. If no file shows a fault,
+        all new rows are checked together. On the way, it fills `new_profile` and `on_new_rows`.
         """
         overall = self._scan_rows()
         if self._changes and overall.new.count:
@@ -188,7 +193,7 @@ class _Reviewer:
         review = self._data_review()
         found = list(self._check_for_lost_rows(overall.all_rows.count))
         rewritten = self._rewritten_inputs()
-        # In a snapshot, the new rows are the new customers: none has left yet, and their tenures are short.
+        # Where each export updates old rows, new ones differ by nature: a new customer has a short tenure, and stays.
         spared = list(rewritten)
         if rewritten and self._inputs.schema.target.labels:
             spared.append(TARGET)
@@ -339,9 +344,10 @@ class _Reviewer:
                 yield Finding(str(file), str(file.source), TARGET, text)
 
     def _checked_profile(self) -> Profile:
-        """Return the champion's profile without the columns that are not checked.
+        """Return the champion's profile, the statistics of its training rows, without the columns that are not checked.
 
-        One of format 1 does not tell how its rows were ordered, so that is taken from tonight's old rows.
+        Those are the ignored columns, the group, and the row weights if their column has changed. A profile of format 1
+        does not tell how its rows were ordered, so that is taken from tonight's old rows.
         """
         profile = self._profile
         task = self._files.config

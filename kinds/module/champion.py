@@ -159,9 +159,10 @@ class ModuleChampion:
         return OtherModel(load, self._score, self.origin.traits, is_alike=has_new_rows)
 
     def stored_dev_scores(self, learner: ModuleLearner, *, still_held_out: bool) -> tuple[Selection, Scores] | None:
-        """Select what is left of the champion's dev items, as `learner` cuts them, with its stored scores on those.
+        """Select the champion's dev items that are still there, and return them with its stored scores on those.
 
-        A score may depend on its whole batch, so only whole batches count. Return None if too few are left.
+        `learner` makes the items of the files. If `still_held_out`, they must be among tonight's dev items too. A score
+        may depend on its whole batch, so only whole batches count. Return None if too few are left.
         """
         earlier = self.old_dev_items(still_held_out=still_held_out)
         if not self._data.can_score(earlier):

@@ -143,7 +143,11 @@ class ItemData(TaskData):
         return stored["keys"].numpy(), stored["held"].numpy()
 
     def selection(self, split: str) -> Selection:
-        """Select a split's items."""
+        """Select a split's items.
+
+        Those are the items at its stored positions, or else on its side of the stored held-out flags, or else all items
+        of its files.
+        """
         files = self.record.files.get(split, ())
         stored = read_block(self.folder, self.record.keys) if self.record.keys else {}
         positions = stored.get(f"{split} positions")

@@ -44,7 +44,8 @@ def are_few(files: Files) -> bool:
 def every_class_on_both_sides(files: Files) -> HoldoutCorrection:
     """Make a function that corrects a random holdout of files, so that each class is in both train and dev.
 
-    A class is a folder. The function also keeps copies of training files out of dev.
+    A class is a folder. The function also keeps copies of training files out of dev. It works on groups of files that
+    are held out together, which share a random number, their draw.
     """
 
     def correct(is_held: DiskArray, units: HoldoutUnits) -> DiskArray:

@@ -32,7 +32,8 @@ def obstacle_to_inheriting(champion: ModuleChampion, old_rows: KeyedRows | None,
     """Say why training cannot start from the champion's weights, or return None if it can.
 
     Tonight's `prepare` may have numbered words, ids or labels anew. So the weights must keep their loss in tonight's
-    module, on items that the champion knows.
+    module, on items that the champion knows. Those are the ones that it trained on, or else its stored reference items.
+    With neither, the weights cannot be checked, which rules them out too.
     """
     model = champion.model
     assert model is not None
@@ -65,7 +66,8 @@ def _in_files(paths: Sequence[Path], learner: ModuleLearner) -> Items:
 def _obstacle(champion: ModuleChampion, score: Scorer, own: float, items_of: _ItemMaker) -> str | None:
     """Say so if the champion's weights, in tonight's module, are clearly worse than its `own` loss, or else give None.
 
-    `items_of` makes the items to score for a given module.
+    They may lose a small share of their lead over untrained weights. `items_of` makes the items to score for a given
+    module.
     """
     build = partial(untrained, score.maker, score.config, score.data, score.copies)
     base = _loss(lambda: OtherModel(build, score, score.data.record.traits, is_alike=True), items_of, score)

@@ -213,7 +213,11 @@ class ModuleKind:
         return ModuleJob(self.config, task, self.maker, self.files.hashed, previous)
 
     def _previous(self, champion: Ancestor | None) -> Built:
-        """Read what the champion prepared, or else what the model of init_from did."""
+        """Read what the module's `prepare` returned for the champion, or else for model.init_from.
+
+        Tonight's `prepare` gets it as `previous`, to keep the numbering of words, ids and labels. It is empty without
+        either model.
+        """
         folder = None
         if champion:
             folder = champion.folder

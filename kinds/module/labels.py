@@ -45,9 +45,10 @@ def with_fewer_targets(
 
 
 def labels_follow_inputs(learner: ModuleLearner, items: Items, batch_size: int) -> bool | None:
-    """Whether the model's loss would rise if the labels of each batch were shuffled. None without a cross-entropy.
+    """Whether the labels still go with the inputs: shuffling them within each batch would raise the model's loss.
 
-    If it predicts them well, the loss rises by their entropy or more. So items that all have one label pass.
+    If it predicts them well, the loss rises by their entropy or more. It is False only if the rise is clearly below a
+    share of that, so items that all have one label pass. It is None without a cross-entropy, or with too few labels.
     """
     surpluses = []
     for seen in _batches(learner, items, batch_size):

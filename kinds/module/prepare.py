@@ -62,7 +62,11 @@ class ModuleJob:
 
 
 def hash_items(job: ModuleJob, copies: LocalCopies) -> tuple[HashedItems, ModuleLearner] | None:
-    """Hash the items, and return the module that made them. Return None if they are too many and none is held out."""
+    """Hash the items, and return the module that made them. Return None if they are too many and none is held out.
+
+    If they are too many and some must be held out, refuse the task. The result also tells how far neighbouring items
+    overlap as windows, and numbers equal items that are separate events, so that they are not taken for copies.
+    """
     holds_out = job.config.tasks[job.task].holds_rows_out
     with job.maker.watching(copies):
         learner = job.maker.build(job.maker.prepare(copies.paths(job.files["train"]), job.previous))
@@ -87,7 +91,12 @@ def hash_items(job: ModuleJob, copies: LocalCopies) -> tuple[HashedItems, Module
 
 
 def prepare_items(job: ModuleJob, rows: ItemRows, data: TaskData, device: torch.device) -> None:
-    """Build the module, refuse it if it leaks or does not repeat, and publish the index of its items."""
+    """Build the module, check its dataset and its training, and publish the index of its items.
+
+    A dataset leaks if an item depends on the other data that comes with it. A few trial steps must come out the same
+    when they are resumed, and the saved model must too. With `by_items`, single items are held out, and not whole
+    files.
+    """
     config = job.config
     copies = job.fetched(data.fingerprint)
     by_items = rows.are_items and config.tasks[job.task].holds_rows_out
@@ -98,6 +107,7 @@ def prepare_items(job: ModuleJob, rows: ItemRows, data: TaskData, device: torch.
         built, learner = _first_build(job, prepare(), copies, files)
         items = {"train": _items(job, learner, copies, files, "train", train=True)}
         after_drawing = learner.after_dataset
+        # The same files with train=False, and so without augmentation.
         plain = _items(job, learner, copies, files, "train")
         draws_differ = learner.after_dataset != after_drawing
         for split in sorted(files.keys() & {"dev", "test"}):
@@ -161,7 +171,10 @@ def _check_items(learner: ModuleLearner, items: Mapping[str, Items], plain: Item
 
 
 def _first_build(job: ModuleJob, built: Built, copies: LocalCopies, files: Splits) -> tuple[Built, ModuleLearner]:
-    """Build the module, and add to `built` how it came out."""
+    """Build the module, and return it with `built` extended by what is needed to build it alike again.
+
+    That is the first values of any lazy layers, and its shapes and attributes, such as a vocabulary that it read.
+    """
     learner = job.maker.build(built)
     check_methods(learner, job.config)
     if lazy_tensors(learner.module):
@@ -200,7 +213,11 @@ def _files_by_side(job: ModuleJob, rows: ItemRows, *, by_items: bool) -> Splits:
 
 
 def _write_sides(job: ModuleJob, rows: ItemRows, data: TaskData, counts: dict[str, int]) -> Block:
-    """Store the positions of the items of each side that has only some of its files' items, and correct `counts`."""
+    """Store the items' hashes and which of them are in train and dev, and correct `counts` to match.
+
+    A split that uses only some of its files' items gets their positions. Refuse a dataset whose number of items depends
+    on its `train` flag, and overlapping windows that leave no dev item.
+    """
     count = rows.index.training_file_rows
     is_dev = has(rows.marks, RowMark.DEV)
     stored = {"keys": rows.item_hashes()[:count].view(np.int64), "held": is_dev[:count]}

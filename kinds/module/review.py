@@ -59,7 +59,9 @@ def _review_change(
 ) -> None:
     """Score and profile the items that are "new" or "changed", and add what they show to the review.
 
-    `registered` is the champion's record in the registry, and `champion` the same model, opened on this worker.
+    A fault in their profile counts as harmful if the champion's loss on them is clearly above its dev loss, or cannot
+    be measured. `registered` is the champion's record in the registry, and `champion` the same model, opened on this
+    worker.
     """
     if not (champion.model and selection):
         return

@@ -161,7 +161,8 @@ def files_as_rows(
 def items_as_rows(splits: Splits, items: HashedItems, seed: int, share: float, blocks: RowBlocks) -> FoundRows:
     """Describe each item as a row, the unit that is held out and compared between nights.
 
-    The items' hashes are stored in `blocks`. `share` is the dev fraction.
+    The items' hashes are stored in `blocks`. `share` is the dev fraction. Equal items are held out together unless
+    their `numbers` tell them apart, and overlapping windows are held out in runs of neighbours.
     """
     signed = np.concatenate(list(items.hashes.values()))
     stored = blocks.write_array("keys", DiskArray.holding(signed.view(np.uint64)))

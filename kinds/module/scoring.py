@@ -109,8 +109,9 @@ class OtherModel:
     def match(self, selection: Selection, *, most: int | None = None, batch_size: int | None = None) -> Match:
         """Score this stored model on those selected items that it can take, or on those of a sample of `most`.
 
-        It may not know some of tonight's labels, ids or words. The result tells which items it took, so that tonight's
-        module can be scored on the same.
+        It may not know some of tonight's labels, ids or words, unless it `is_alike`: built as tonight's module is. If
+        it cuts whole files into other items, it is scored on its own. The result tells which items it took, so that
+        tonight's module can be scored on the same.
         """
         score = self._score
         paths = score.copies.paths(selection.files)
@@ -143,7 +144,8 @@ class OtherModel:
     def probe(self, items: Items, batch_size: int | None = None) -> None:
         """Raise `InputError` if a label or an id is out of its range. On CUDA, that would ruin the process.
 
-        So the batches with the highest and the lowest numbers are first scored on the CPU.
+        So the batches with the highest and the lowest numbers are first scored on the CPU. A module that needs a GPU
+        cannot be tried, so it is refused unless it is built as tonight's is.
         """
         if self._score.device.type == "cpu":
             return
@@ -179,7 +181,8 @@ class OtherModel:
     def _scored(self, items: Items, batch_size: int | None) -> tuple[Items, Scores]:
         """Score the model, and return the items that it can take with its scores on them.
 
-        If it fails or leaves targets out, the items at fault are found batch by batch, and dropped.
+        If it fails or leaves targets out, the items at fault are found batch by batch, and dropped. A model that
+        `is_alike`, or built as tonight's is, must take every item, so its failure is raised.
         """
         size = batch_size or self._score.data.batch_size
         batches = [np.arange(len(items))[start : start + size] for start in range(0, len(items), size)]

@@ -29,7 +29,10 @@ TRIED_ITEMS = 8
 def plan_trial(
     config: Config, maker: ModuleMaker, prepare: Callable[[], Built], built: Built, items: Items, device: torch.device
 ) -> tuple[ModuleTrial, FirstStep]:
-    """Take a first step on the training `items`. Return the trial, and what that step showed."""
+    """Take one training step on the `items`, and plan the few trial steps by which the module is checked.
+
+    Return that plan, and what the step showed, such as whether the module runs on a CPU.
+    """
     chunks = {"": chunk_sizes(len(items))}
     sizes = choose_epoch_sizes(config, chunks)
     rounds = EpochPlan(chunks, sizes, seed=config.seed, epoch=1).rounds()

@@ -91,6 +91,8 @@ def rows_per_epoch(chunk_rows: ChunkRows, sizes: EpochSizes) -> dict[str, int]:
     """Count each task's rows in an epoch, over all replicas.
 
     A temperature above 1 repeats the rows of the smaller tasks, which brings their counts nearer to the largest.
+    `epoch_size` fixes the number of steps. Otherwise an epoch makes `passes` over the rows, and with `replicate` each
+    replica does.
     """
     totals = {task: sum(chunks) for task, chunks in chunk_rows.items()}
     largest = max(totals.values())
@@ -107,7 +109,11 @@ def rows_per_epoch(chunk_rows: ChunkRows, sizes: EpochSizes) -> dict[str, int]:
 
 
 def choose_epoch_sizes(config: Config, chunk_rows: ChunkRows) -> EpochSizes:
-    """Choose the batch sizes, passes and rounds that the config leaves open."""
+    """Choose the batch sizes, passes and rounds that the config leaves open.
+
+    An ensemble passes over a small table several times in an epoch, to get enough steps. A round is the training
+    between two syncs of the replicas: `sync_fraction` of an epoch, which for auto starts at a fixed number of steps.
+    """
     training = config.training
     parallel = config.parallel
     one_pass = EpochSizes((1,), 1, training.temperature)
@@ -137,7 +143,11 @@ def choose_epoch_sizes(config: Config, chunk_rows: ChunkRows) -> EpochSizes:
 
 
 def _default_rounds(config: Config, chunk_rows: ChunkRows, steps: float) -> int:
-    """Choose how many rounds an epoch has if the config does not say. Each replica takes `steps` in an epoch."""
+    """Choose how many rounds an epoch has if the config does not say. Each replica takes `steps` in an epoch.
+
+    The parallel mode gives the number. It is raised for models or sparse updates that need frequent syncs, and lowered
+    if a shard would have fewer files than are streamed at once.
+    """
     parallel = config.parallel
     rounds = math.ceil(parallel.mode.rounds_per_epoch(steps, parallel.replicas))
     needs_short_rounds = config.model_kind.needs_short_rounds or parallel.is_sparse

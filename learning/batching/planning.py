@@ -77,7 +77,11 @@ class EpochPlan:
         self._orders: dict[tuple[str, int], _RowOrder] = {}
 
     def rounds(self) -> list[Round]:
-        """Plan the epoch's rounds, in order."""
+        """Plan the epoch's rounds, in order.
+
+        The rows are cut into equal shards, one for each replica in a round. If a setting asks for another split, such
+        as uneven batches, each round instead shares out the rows in its span of the epoch.
+        """
         sizes = self._sizes
         first = (self._epoch - 1) * sizes.rounds_per_epoch + 1
         if not sizes.has_even_shards:

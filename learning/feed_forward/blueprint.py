@@ -52,7 +52,11 @@ class Blueprint(Generic[Thing]):
             ) from error
 
     def build(self) -> Thing:
-        """Unpickle a fresh copy on the CPU, with zeros for weights."""
+        """Unpickle a fresh copy on the CPU, with zeros for weights.
+
+        In the process that made it, the pickle `at_home` is used, which points to the existing classes and does not
+        copy them.
+        """
         try:
             content, classes = self.at_home or (self.content, [])
             unpacker = _Unpacker(content, classes)

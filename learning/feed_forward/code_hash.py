@@ -69,7 +69,11 @@ class CodeHash:
         return list(self._parts(thing))
 
     def _parts(self, thing: Any) -> Iterator[Any]:
-        """Yield the values that decide how an object behaves."""
+        """Yield the values that decide how an object behaves.
+
+        The keys of a dict of hooks are left out, since they count all hooks of the process. An object that matches no
+        case yields nothing, and so counts only by its type's name.
+        """
         if isinstance(thing, Tensor):
             if isinstance(thing, nn.Parameter):
                 self.parameters.add(id(thing))

@@ -185,7 +185,11 @@ class Supervised(ModuleLearner):
 
     @torch.no_grad()
     def _tally(self, outputs: Tensor, targets: Tensor) -> ValueTally:
-        """Tally a batch's loss and metrics."""
+        """Tally a batch's loss and metrics.
+
+        Outputs that are not finite give a loss of NaN. A metric that has no function is one of the built-in ones, which
+        come from the `usual` tally of classes or numbers.
+        """
         if not outputs.isfinite().all():
             return ModuleTally(len(outputs), {"loss": (math.nan, 1)})
         loss_spec = self._loss_spec

@@ -80,7 +80,8 @@ def choose_loss_spec(
 ) -> LossSpec:
     """Tell classes from numbers by the shapes of outputs and targets, and choose the loss and metrics to match.
 
-    `ranges` summarises the targets of each dataset under the name of its setting, the training one first.
+    With one output for each target, they are numbers, unless the loss is one that is known to take classes. `ranges`
+    summarises the targets of each dataset under the name of its setting, the training one first.
     """
     shape = tuple(sample["inputs"].shape)
     with blaming(f"The module failed on inputs of the shape {shape}", "Fix that, and return one tensor"):
@@ -104,7 +105,12 @@ def _spec_for_labels(
     loss: Loss | None,
     metrics: Mapping[str, Metric | None],
 ) -> LossSpec:
-    """Take the targets as class labels if they fit the outputs, and otherwise leave them to the user's loss."""
+    """Take the targets as class labels if they fit the outputs, and otherwise leave them to the user's loss.
+
+    They fit if the outputs have one more dimension, the second, and the targets are indices into it. If all dimensions
+    after the first have one size, the loss must also pass the outputs as they are to a cross-entropy. Labels out of
+    range are refused unless the loss is a custom one.
+    """
     labels_fit = outputs.ndim > 1 and _squeezed(outputs[:, 0].shape) == _squeezed(targets.shape)
     kind = Classes if labels_fit else LossSpec
     with IgnoredLabels() as seen, suppress(Exception):

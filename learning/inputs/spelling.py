@@ -52,7 +52,10 @@ def respelt(values: pa.Array, choose: Callable[[str, str], str]) -> pa.Array:
 
 
 def spelt_as(values: pa.Array, known: pa.Array) -> pa.Array:
-    """Replace each value with the one in `known` that it stands for, or else with its canonical form."""
+    """Replace each value with the one in `known` that it stands for, or else with its canonical form.
+
+    An exact match comes first, then one of canonical forms, and then the only known value that may be the same number.
+    """
     encoded = pc.dictionary_encode(values)
     written = encoded.dictionary
     keys = canonical(encoded.dictionary)

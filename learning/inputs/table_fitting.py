@@ -123,7 +123,10 @@ class FeatureFitter:
         self._random = np.random.default_rng(seed)
 
     def add(self, table: pa.Table) -> None:
-        """Update the moments, the sample and the category counts with a block of rows."""
+        """Update the moments, the sample and the category counts with a block of rows.
+
+        It also notes which numbers vary before the newest rows, since only those get bins.
+        """
         matrix = number_matrix(table)
         if not self._varied_early.all() and self._moments.rows < self._older_rows:
             self._varied_early = self._moments.vary_with(matrix[: self._older_rows - self._moments.rows])
@@ -183,7 +186,10 @@ class FeatureFitter:
         return self._moments.limits(position, 0)[0], float(newest)
 
     def _number_column(self, position: int, sample: Floats) -> NumberColumn:
-        """Fit one number's scaling, limits and bins, from its moments and a sample of its values."""
+        """Fit one number's scaling, limits and bins, from its moments and a sample of its values.
+
+        A time, a column in `unbinned`, and one that varies only in the newest rows get no bins.
+        """
         mean = self._moments.means[position]
         filled = self._moments.counts[position]
         values = sample[~np.isnan(sample)]

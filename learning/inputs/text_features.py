@@ -178,7 +178,11 @@ class WordFitter:
         return self._counts["words"].counts.keys()
 
     def features(self, vector_words: Sequence[str], vector_size: int) -> WordFeatures:
-        """Build the vocabularies. `vector_words` are the words that have pretrained vectors."""
+        """Build the vocabularies. `vector_words` are the words that have pretrained vectors.
+
+        An earlier model's entries come first, and so keep their ids. `repeated_words` counts its words and those seen
+        more than once, which come before the rare ones.
+        """
         fresh = {
             name: counts.commonest()
             for name, counts in self._counts.items()

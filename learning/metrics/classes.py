@@ -49,7 +49,11 @@ class LabelTally(Tally):
         loss_rows: float,
         weights: Floats | None = None,
     ) -> "LabelTally":
-        """Count the predicted labels, `choices`, against the true `labels`."""
+        """Count the predicted labels, `choices`, against the true `labels`.
+
+        A negative label is one that training never saw. `loss_sum` is the loss over rows whose weights add up to
+        `loss_rows`.
+        """
         weights = np.ones(len(labels)) if weights is None else weights
         known = labels >= 0
         is_hit = choices == labels
@@ -138,7 +142,11 @@ class ClassTally(LabelTally):
     def of(
         cls, probabilities: Floats, labels: Integers, weights: Floats | None = None, rule: Rule | None = None
     ) -> Self:
-        """Tally predicted probabilities, of the shape (rows, classes), against the true labels."""
+        """Tally predicted probabilities, of the shape (rows, classes), against the true labels.
+
+        `rule` turns them into predicted labels. A negative label is one that training never saw, which counts as a miss
+        and is left out of the log loss. `squared_error` is the Brier score's sum.
+        """
         weights = np.ones(len(labels)) if weights is None else weights
         rule = rule or Rule()
         classes = probabilities.shape[1]
