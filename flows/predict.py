@@ -229,7 +229,10 @@ def _compute_for(reference: Reference, given: ComputeConfig | None) -> ComputeCo
 def _plan_files(
     reference: Reference, request: Request, locations: Sequence[str], folder: BatchFolder, extension: str | None
 ) -> list[PredictJob]:
-    """Make a job for each input, once every header has been checked."""
+    """Make a job for each input, once every header has been checked.
+
+    A job's `made_from` hashes the model, the request and the input's state, so that a later run can reuse its output.
+    """
     if not locations:
         raise InputError("data is an empty list. Name the files to score.")
     model = reference.address.open()

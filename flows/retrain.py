@@ -93,7 +93,8 @@ def retrain(
 def _recording_failures(ledger: Ledger, settings: Config) -> Iterator[None]:
     """Log in the registry that the block stopped or failed, remove what is no longer needed, and raise again.
 
-    Nothing is logged if the run was cancelled, or if another process holds the lease.
+    Nothing is logged if the run was cancelled, or if another process holds the lease. If a request to the store failed,
+    the disk may be full, so a file that reserves space is deleted first to make room for the log.
     """
     try:
         yield
@@ -131,7 +132,11 @@ def _apply_retention(registry: Registry, settings: Config) -> None:
 
 
 def _skip_or_challenge(settings: Config, ledger: Ledger, page: RunPage) -> RetrainResult:
-    """Skip the night if an earlier decision still stands, and else train a challenger and decide on it."""
+    """Skip the night if an earlier decision still stands, and else train a challenger and decide on it.
+
+    The training holds the registry's lease, which keeps other retrains out. Afterwards it publishes the decision and
+    the report, removes old versions, and reserves some disk space so that a later failure can be logged.
+    """
     registry = ledger.registry
     registry.refresh()
     kind = find_kind(settings)
@@ -166,7 +171,11 @@ def _skip_or_challenge(settings: Config, ledger: Ledger, page: RunPage) -> Retra
 
 
 def _skip(settings: Config, fingerprints: Fingerprints, ledger: Ledger, page: RunPage) -> RetrainResult | None:
-    """Skip the night and return its result, if the same data and settings were judged before. Else return None."""
+    """Skip the night and return its result, if the same data and settings were judged before. Else return None.
+
+    The flags of retrain may reopen that decision. Even a skipped night fails on a gate with wrong settings, or on a
+    champion that can no longer run.
+    """
     registry = ledger.registry
     earlier = registry.standing_decision(fingerprints, ignore_champion=ledger.waivers.ignore_champion)
     if not earlier or ledger.waivers.reopen(earlier):

@@ -130,6 +130,11 @@ class Matching:
     """
 
     def __init__(self, old: RowValues, new: RowValues, row_id: RowId | None, *, are_timed: bool) -> None:
+        """Pair each of the `new` rows with the `old` row that it is, by `row_id` if that works and else by values.
+
+        An id is passed over if the old rows lack it, or if the export numbered it anew. If the rows `are_timed`, two
+        with different times are different rows, unless an id that the user named pairs them.
+        """
         retyped = new.retyped_columns(old)
         old = old.with_floats(retyped)
         new = new.with_floats(retyped)
@@ -172,7 +177,12 @@ class Matching:
         )
 
     def _by_id(self, row_id: RowId) -> Pairs | None:
-        """Pair the rows by their id, or return None if the id does not tell which row is which."""
+        """Pair the rows by their id, or return None if the id does not tell which row is which.
+
+        An id that the user named (FULL) decides alone. With any other, rows with equal values pair first, and the id
+        pairs the rest. Under a file's name (UNLESS_MOVED), equal inputs are enough for that. Only an id that was found
+        in the data (CHECKED) can give None, if the export numbered it anew.
+        """
         old_ids = self.old.only(row_id.columns).hashes()
         new_ids = self.new.only(row_id.columns).hashes()
         old_contents, new_contents = self._contents
@@ -243,7 +253,11 @@ class Matching:
         return bool(np.count_nonzero(own < others) >= _LEAST_LIKENESS * np.count_nonzero(own != others))
 
     def _with_pairs_in_order(self, pairs: Pairs) -> Pairs:
-        """Pair the leftover rows by their order if all their values have moved a little, as after a new scaling."""
+        """Pair the leftover rows by their order if all their values have moved a little, as after a new scaling.
+
+        The new pairs are kept only if there are enough to judge, and nearly all lie several times nearer to each other
+        than to an unrelated row. Otherwise `pairs` is returned as it is.
+        """
         if not (self._inputs and pairs.has_leftovers):
             return pairs
         in_order = pairs.copy()
@@ -274,8 +288,9 @@ class Matching:
     def _by_values(self, known: Pairs, *, only_distinct: bool) -> Pairs:
         """Extend the `known` pairs by comparing values, and return the result.
 
-        Pair equal rows first, then rows with equal inputs, and then rows in which some inputs changed. With
-        `only_distinct`, values that several old rows share pair nothing.
+        Pair equal rows first, and then rows with equal inputs. For the rest, search a few times for columns to ignore
+        or round so that a sample of the unpaired old rows is found again. With `only_distinct`, values that several old
+        rows share pair nothing.
         """
         pairs = known.copy()
         if not self._inputs:

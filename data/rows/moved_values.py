@@ -54,7 +54,11 @@ class ScaledRows:
         self._deviations = numbers.std().fillna(0).replace(0, 1).to_numpy()
 
     def matrices(self, values: RowValues) -> Iterator[Matrix]:
-        """Yield a matrix for each block: the scaled numbers, and then hashes of the other columns."""
+        """Yield a float32 matrix for each block: the standardised numbers, and then hashes of the other columns.
+
+        A missing number gets a value beyond all others. A hash is cut into pieces that float32 holds exactly: one for a
+        column that may hold categories, and two for any other.
+        """
         for numbers, table in values.number_blocks():
             scaled = ((numbers - self._middles) / self._deviations).clip(-_FAR, _FAR)
             columns = [np.where(np.isnan(scaled), 2 * _FAR, scaled)]
@@ -103,7 +107,11 @@ class Matcher:
         return np.isinf(self.grids)
 
     def keys(self, rows: Matrix) -> list[Hashes]:
-        """Hash the rows on each shifted grid. Two rows are the same if they agree in any of these hashes."""
+        """Hash the rows once for each of several roundings. Two rows are the same if they agree in any of these hashes.
+
+        `grids` has each column's rounding step, which is 0 to keep it exact and infinite to leave it out. Each rounding
+        is shifted by part of a step, since two close values may fall on either side of one boundary.
+        """
         is_rounded = (self.grids > 0) & ~self.rewritten
         exact = _hashed(rows, self.grids == 0)
         if not is_rounded.any():
@@ -120,7 +128,8 @@ def find_matcher(
 
     `lost` is a sample of the `old` rows that the new data has no exact copy of. They may be among the `unmatched`. The
     columns in which each differs from its nearest unmatched row are left out, the most often differing first, as far as
-    that finds lost rows again without confusing them with other old rows.
+    that finds lost rows again without confusing them with other old rows. The other columns are rounded to a step, the
+    grid, well above the noise between the rows that were found.
     """
     compared = np.flatnonzero(~exact.rewritten)
     probes = lost

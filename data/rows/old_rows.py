@@ -42,10 +42,12 @@ class OldRows:
 def trace_old_rows(
     earlier: KeyedRows, tonight: KeyedRows, times: DiskArray | None = None, start: float = -np.inf
 ) -> OldRows:
-    """Work out which of the earlier rows have aged out, and how many were rewritten.
+    """Work out which of the earlier rows have aged out, and what share of them was rewritten.
 
     A row has aged out if tonight's window leaves it out, or if it vanished and all that are left are newer. Without
     `times`, later rows are newer. `start` is the time of tonight's oldest row, which decides if no row is left.
+    Rewritten rows are those that changed, vanished other than by age, or were copied more often than is usual in this
+    data.
     """
     index = earlier.index()
     changes = tonight.index().changes

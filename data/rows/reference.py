@@ -70,9 +70,10 @@ class ReferenceRows:
         return False
 
     def erase_what_is_gone(self, source: KeyedRows) -> None:
-        """Drop the reference rows that `source`, a later night's data, no longer has.
+        """Drop the reference rows, a version's copies for scoring, that `source`, a later night's data, no longer has.
 
-        Their old blocks are left for sweeping.py to delete.
+        If their stored files hold other rows too, all are dropped once any row of the version is gone. Their old blocks
+        are left for sweeping.py to delete.
         """
         index = self._index()
         if index is None:

@@ -104,7 +104,10 @@ def unpack_table(content: bytes) -> pa.Table:
 
 
 def in_blocks(tables: Iterable[pa.Table], rows: int, texts: Sequence[str] = ()) -> Iterator[pa.Table]:
-    """Regroup rows into blocks whose bounds depend on the rows alone, and not on where files began and ended."""
+    """Regroup rows into blocks whose bounds depend on the rows alone, and not on where files began and ended.
+
+    A block has at most `rows` rows, and fewer if the values in the columns `texts` are long.
+    """
     waiting: list[pa.Table] = []
     for table in tables:
         joined = pa.concat_tables([*waiting, table])

@@ -26,7 +26,8 @@ def dev_rows_of_an_update(marks: DiskArray, by_time: HoldoutUnits | None) -> Dis
     """Flag the dev rows of an incremental update: those dev rows that the champion has not learnt.
 
     `by_time` is given if the newest rows are held out. Then nearly all of tonight's new rows are dev rows. Only their
-    newer half is taken, so that it shows what an update has learnt from the older half.
+    newer half is taken, so that it shows what an update has learnt from the older half. Old rows that are RESERVED,
+    which no run may train on, are then left out.
     """
     is_free = mapped_rows(lambda own: has(own, RowMark.DEV) & ~has(own, RowMark.SEEN | RowMark.LEARNT), marks)
     if by_time is None:
@@ -42,8 +43,9 @@ def dev_rows_of_an_update(marks: DiskArray, by_time: HoldoutUnits | None) -> Dis
 def store_for_update(rows: KeyedRows, champion: KeyedRows, inherited: DiskArray, seed: int, variant: KeyedRows) -> None:
     """Store at `variant` the split for an incremental update, which goes on from the champion's weights.
 
-    It trains on the rows that the champion has not learnt, and on a sample of those that it has. `inherited` has the
-    keys of all rows that the champion has learnt.
+    It trains on the rows that the champion has not learnt, and on a sample of those that it has, but never on a
+    RESERVED (held out) or FORGOTTEN (too old) row. Its dev rows are those marked UPDATE_DEV. `inherited` has the keys
+    of all rows that the champion has learnt. The index also counts the updates and rows since the last full training.
     """
     index = rows.index()
     lineage = rows.lineage()

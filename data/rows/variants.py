@@ -16,7 +16,11 @@ def is_mostly_seen(seen: int, dev: int) -> bool:
 
 
 def without_seen_rows(marks: DiskArray, is_seen: DiskArray) -> DiskArray:
-    """Take the rows that a starting model has trained on out of the dev and reference rows."""
+    """Return the marks with the rows that a starting model has trained on taken out of the dev and reference rows.
+
+    Reference rows are kept to score later models on. The rows that `is_seen` flags become training rows, unless they
+    are RESERVED (no run may train on them) or FORGOTTEN (too old).
+    """
 
     def is_trained(block: NDArray[Any], seen: NDArray[np.bool_]) -> NDArray[np.bool_]:
         return has(block, RowMark.TRAIN) | (seen & ~has(block, RowMark.RESERVED | RowMark.FORGOTTEN))
@@ -42,7 +46,10 @@ def store_for_warm_start(rows: KeyedRows, champion: KeyedRows | None, variant: K
 
 
 def store_for_refit(rows: KeyedRows, variant: KeyedRows) -> None:
-    """Store the rows of a model that also trains on the dev rows, but for those that are reserved."""
+    """Store at `variant` the split for a refit, which trains on the dev rows too and so has none.
+
+    RESERVED rows, which no run may train on, stay out. The split is plain if it simply trains on every row.
+    """
     index = rows.index()
     lineage = rows.lineage()
     nowhere = DiskArray(index.rows, bool)

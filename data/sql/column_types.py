@@ -86,7 +86,11 @@ class ColumnType:
 
     @property
     def arrow(self) -> pa.DataType:
-        """The type that holds all values so far."""
+        """The Arrow type that holds all values so far.
+
+        Values that no one type holds exactly become text, or MIXED if some are floats. That is text with a flag on the
+        cells that were stored as floats.
+        """
         if self._kinds == {Decimal}:
             return self._decimal_type()
         if self._has_zones:

@@ -70,8 +70,9 @@ class Result(Spill):
     def _sort_columns(self, time: str | None) -> list[int]:
         """Choose the columns to sort by, as indices: those that best tell the order in which the rows came.
 
-        The data checks know a season from a fault by how alike neighbouring rows are. So shuffled rows would stop sound
-        nights, and rows that were sorted by any other column would excuse its faults.
+        They are the `time` column, a serial id, a column of dates and the parts of a date, as far as the result has
+        them. The data checks tell a season from a fault by how alike neighbouring rows are. So shuffled rows would stop
+        sound nights, and rows that were sorted by any other column would excuse its faults.
         """
         columns = self._columns
         names = [folded(column.name) for column in self._columns]

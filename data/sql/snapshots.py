@@ -74,7 +74,11 @@ class Snapshots:
         self._release(pin)
 
     def _settle_failure(self, name: str, pin: Pin, error: Exception) -> None:
-        """Keep or remove the pin of a run that failed, which decides whether the next run gets the same rows."""
+        """Keep or remove the pin of a run that failed, which decides whether the next run gets the same rows.
+
+        Bad input, a diverged training or a second failure releases the rows, and any other error keeps them for one
+        more try. A run that was refused the lease removes only a pin that it wrote itself.
+        """
         if isinstance(error, LeaseError):
             # Another process is at work, perhaps on these very rows.
             if not self.is_resumed:

@@ -30,7 +30,11 @@ def with_notation(blocks: Iterable[Rows], used: Collection[str]) -> Iterator[Row
 
 
 def _notation_of(table: pa.Table, used: Collection[str], usual: Notation) -> Notation:
-    """Add to a notation what each column shows of its decimal mark and of its order of day and month."""
+    """Add to a notation what each column shows of its decimal mark and of its order of day and month.
+
+    The order in dates with dots, such as 01.02.2024, is also counted apart. If `used` names any columns, only those
+    count.
+    """
     marks = {}
     orders = {}
     dotted = {}

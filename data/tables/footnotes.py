@@ -29,7 +29,11 @@ def count_footnotes(records: Sequence[RawRow], columns: range) -> int:
 
 
 def _may_be_a_row(record: RawRow, rows: Sequence[RawRow], columns: range) -> bool:
-    """Say whether a record may be data: it is whole and starts empty, or has more cells than a sentence would."""
+    """Say whether a record at the end of a table may be data like the `rows` above it, and not a footnote.
+
+    It may if it spans the table's `columns` and starts with an empty cell. Otherwise it needs several filled cells, a
+    figure if all rows have one, and either as many fields as some row or a start that is no remark.
+    """
     starts_empty = not any(map(str.strip, record.fields[: columns.start + 1]))
     if starts_empty and len(record.fields) >= columns.stop and any(map(str.strip, record.fields[: columns.stop])):
         return True
@@ -46,7 +50,11 @@ def _has_a_figure(record: RawRow) -> bool:
 
 
 def _is_a_remark(record: RawRow, rows: Sequence[RawRow]) -> bool:
-    """Say whether a record starts with words that a gap sets apart, or that are unlike the values above them."""
+    """Say whether a record's first filled cell reads as a remark, and not as a value of its column.
+
+    It needs letters, and a space or a colon. It must also follow a blank line where the row above does not, or show a
+    sign of prose that no value above it has.
+    """
     column, text = next((at, field.strip()) for at, field in enumerate(record.fields) if field.strip())
     if not (_LETTER.search(text) and re.search("[ :]", text)):
         return False

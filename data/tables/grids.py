@@ -156,7 +156,11 @@ class Grid:
     def _refuse_long_rows(
         self, sizes: NDArray[np.int32], overflows: NDArray[np.bool_], lines: NDArray[np.int64]
     ) -> None:
-        """Refuse the first row that has more fields than the table. `overflows` flags those with a value beyond it."""
+        """Refuse the first row that has more fields than the table. `overflows` flags those with a value beyond it.
+
+        The first row sets `_width`, the number of fields in a whole row. That may differ from the header's, where lines
+        end in a separator.
+        """
         columns = len(self.header.names)
         if len(sizes) and not self._width:
             self._width = columns if overflows[0] else max(int(sizes[0]), self._named_columns.stop)

@@ -34,7 +34,11 @@ class Header:
 
     @classmethod
     def of(cls, cells: Sequence[object], origin: str, wanted: Collection[str], read: ReadConfig) -> Self:
-        """Make a header from a row's cells, and spell each name as the `wanted` one that it stands for."""
+        """Make a header from a row's cells, and spell each name as the `wanted` one that it stands for.
+
+        An empty name is made from its position, and a repeated one is numbered, as in x.1. If read.duplicates is
+        copies, the header also records which column each repeat must agree with.
+        """
         if len(cells) > MOST_COLUMNS:
             raise InputError(
                 f"{origin} has {len(cells):,} columns, and the limit is {MOST_COLUMNS:,}. Put each row on a line of "

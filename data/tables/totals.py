@@ -54,9 +54,11 @@ def without_sums(
     sums: Sums,
     known: Container[str] = (),
 ) -> Iterator[Rows]:
-    """Yield the blocks with their rows of sums left out, or only marked. A model's `known` categories name no sum.
+    """Yield the blocks with their rows of sums, such as a spreadsheet's Total, left out or only marked.
 
-    The blocks are read a second time only if a row is named, or the last stands out from those just above it.
+    If `sums` is "any", rows of sums are left out, even a last one with no such word. If it is "named", as for
+    predicting, those with such a word are only marked. A word among a model's `known` categories does not count. The
+    blocks are read a second time only if a row has such a word, or the last stands out from those just above it.
     """
     if sums == "none":
         yield from blocks()
@@ -168,7 +170,9 @@ def _scan(blocks: Iterable[Rows], used: Collection[str], read: ReadConfig, known
 def _find_sums(scan: _Scan, sums: Sums, block: Rows) -> _FoundSums:
     """Decide which of a file's rows hold the sums of others, and write notes on them for the user.
 
-    `block` only gives the file's name and unit, for messages.
+    A name whose rows seldom add up is a category. A row with a bare name, such as Total alone, that is no sum counts as
+    data and gets a note if such rows are rare. If `sums` is "any", it is refused if its numbers are huge, and a last
+    row with no name may be a sum too. `block` only gives the file's name and unit, for messages.
     """
     is_sum = _are_sums(scan)
     is_category = _seldom_add_up(scan.names, is_sum)
@@ -201,7 +205,8 @@ def _are_sums(scan: _Scan) -> Flags:
     """Flag which of the rows with a name such as Total do hold sums.
 
     A row may sum all rows above it, the whole file, or the part just above or below it. Unless half of these rows add
-    up, it takes a sum of many rows to rule out chance.
+    up, it takes a sum of many rows to rule out chance. Towards that half, small whole numbers are no evidence, and a
+    bare name, such as Total alone, needs fewer summed rows than one like North Total.
     """
     edges = np.concatenate([[np.zeros_like(scan.total)], scan.above, [scan.total]])
     parts = np.diff(edges, axis=0)

@@ -195,7 +195,11 @@ def _from_numbers(column: pa.Array, read: ReadConfig) -> Cells:
 
 
 def _from_text(column: pa.Array, read: ReadConfig, blanks: list[str], marks: DecimalMarks, suffix: str = "") -> Cells:
-    """Read a column of text, in which `blanks` are missing and numbers may end in `suffix`."""
+    """Read a column of text, in which `blanks` are missing and numbers may end in `suffix`.
+
+    Each distinct value is parsed once. A word is neither a number nor a usual word for missing. A number is unsure, and
+    NaN, if some decimal mark reads it but the column's `marks` do not.
+    """
     texts = Texts(column, suffix)
     distinct = texts.distinct
     codes = texts.codes

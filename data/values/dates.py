@@ -184,7 +184,8 @@ def numbered_days(numbers: Floats) -> Floats:
 def counted_from_1970(numbers: Floats, earliest: float, latest: float) -> Floats:
     """Convert Unix times in seconds, or in any finer unit down to nanoseconds, to seconds.
 
-    A number gives NaN unless just one unit puts it between `earliest` and `latest`.
+    A number gives NaN unless just one unit puts it between `earliest` and `latest`. So does one that also reads as a
+    day and an hour.
     """
     readings = np.floor(numbers / _UNITS_PER_SECOND)
     fits = (readings >= earliest) & (readings <= latest)
@@ -201,7 +202,11 @@ def end_with_years(days: Collection[str]) -> bool:
 
 
 def may_start_with_years(days: Collection[str]) -> bool:
-    """Say whether dates such as 24-01-31 are all valid with the year first, and no less likely that way."""
+    """Say whether dates such as 24-01-31 are all valid with the year first, and no less likely that way.
+
+    Years vary less than days, so the year may be first if the first pair of digits has fewer distinct values than the
+    last. It may also if all dates have hyphens, and none would lie beyond next year.
+    """
     if not days or not all(_parse_day(day, "year_first") for day in days):
         return False
     firsts = {int(day[:2]) for day in days}
@@ -215,7 +220,8 @@ def may_start_with_years(days: Collection[str]) -> bool:
 def first_year_for(years: Mapping[int, int]) -> int:
     """Choose the hundred years in which a column's two-digit years fall, and return the first.
 
-    `years` counts the rows of each year as it is written.
+    `years` counts the rows of each year as it is written. The hundred years are centred on the column's years. Short
+    years are placed near the median of the full ones, or near the present if there are none.
     """
     full = sorted(year for year in years if year >= 100)
     short = sorted(year for year in years if year < 100)

@@ -152,7 +152,12 @@ class Notation:
         return self._new_mark, self._sole_mark, orders, self.dotted_order(given)
 
     def order_of(self, column: DateColumn) -> DateOrder | None:
-        """Return the order for a column's dates such as 01/02/2024, or None if it is in doubt."""
+        """Return the order of day and month for a column's dates such as 01/02/2024, or None if it is in doubt.
+
+        Dates such as 31/01/2024 show an order, which overrules that of training if it is plain: too frequent for typing
+        errors. If this column shows none, the file's other date columns count, where they differ from training and
+        agree with each other. With no evidence, the order of training stands.
+        """
         shown = Evidence() if self.is_by_row else self.orders.get(column.name, Evidence())
         if shown.choice is None:
             # First days of months show no order, so the file's other dates speak for them if theirs is new.
@@ -166,7 +171,11 @@ class Notation:
         return shown.order_against(column.order)
 
     def dotted_order(self, given: DateOrder | None) -> DateOrder | None:
-        """Return the order for dates such as 01.02.2024. `given` is the one in read.dates."""
+        """Return the order for dates such as 01.02.2024. `given` is the one in read.dates.
+
+        Without it, the file's dates with dots decide, or training does if they show no order. The result is None if
+        neither tells, or if too few dates contradict the expected order to overrule it.
+        """
         shown = sum((self.dotted.get(each.name, Evidence()) for each in self.knows.dates), Evidence())
         if given:
             # A setting that is meant for 01/02/2024 leaves a file of 31.01.2024 as it is.
@@ -178,8 +187,9 @@ class Notation:
     def marks_of(self, name: str) -> DecimalMarks:
         """Choose the decimal marks by which to read a column's numbers.
 
-        The column's own values decide if they plainly show a mark. Otherwise training, the file's other columns and its
-        separator do.
+        The result has the column's mark, and for each sign, point or comma, the mark by which to read an ambiguous
+        value such as 1.234. The column's own values decide if they agree with training, or are too many for typing
+        errors. Otherwise training, the file's other columns and its separator do.
         """
         known = self.knows.form_of(name)
         shown = self.marks_shown(name)
@@ -201,7 +211,9 @@ class Notation:
     def _settle(self, sign: Mark, known: NumberForm) -> Mark | None:
         """Choose the decimal mark for values such as 1.234 with this `sign`, in a column that shows no mark itself.
 
-        Return None if neither the model, the file's other columns nor its separator settles it.
+        `other` is a mark that the file's other columns show against training, and `is_plain` if too often for typing
+        errors. `usual` goes with the file's separator. `known.met` has the signs that training saw in such values.
+        Return None if these leave it open or contradict each other.
         """
         other, is_plain = self._new_mark
         usual = self._separators_mark

@@ -27,7 +27,8 @@ class ArrivalOrder:
     def of(cls, name: str, task: TaskConfig) -> Self:
         """Find a task's training files, and work out the order in which they arrived.
 
-        A list of locations keeps its order, and the files of each folder or glob are sorted by name.
+        A list of locations keeps its order, and the files of each folder or glob are sorted by name. Each step lists
+        the files that arrived together: one, or for a user's module all whose paths differ only in their class folders.
         """
         has_module = bool(task.module)
         sources = find_sources(task.files()["train"], f"tasks.{name}.train", any_file=has_module)

@@ -46,7 +46,8 @@ def history_of(
 ) -> History:
     """Cut the training data into a backtest's nights: one for each period of --every, or else for each file.
 
-    The `queried` tasks have their rows from a database.
+    A label delay between files is a length of time if it has a unit, and else a number of files. The `queried` tasks
+    have their rows from a database, so their order says nothing of time.
     """
     delay = options.label_delay
 

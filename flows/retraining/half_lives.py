@@ -43,8 +43,9 @@ def with_standing_choice(kind: Kind, champion: Champion | None) -> Kind:
 def tasks_to_choose_for(kind: Kind, standing: Recipe, champion: Champion | None, *, is_forced: bool) -> list[str]:
     """List the tasks whose half-life, the age at which a row counts half, is chosen anew tonight.
 
-    A choice is due every few versions. A task needs enough dev rows, and rows that came in a known order. `standing` is
-    tonight's recipe with the half-lives that were chosen before.
+    A choice is due every few versions, and never under training.max_minutes. A task needs enough dev rows, and rows in
+    a known order: by a time column, or from several files or versions. `standing` is tonight's recipe with the
+    half-lives that were chosen before.
     """
     is_due = is_forced or champion is None or champion.version.number % _VERSIONS_PER_CHOICE == 0
     if not is_due or kind.config.training.max_minutes:
@@ -62,7 +63,11 @@ def tasks_to_choose_for(kind: Kind, standing: Recipe, champion: Champion | None,
 def choose_half_life(
     engine: Engine, page: RunPage, kind: Kind, tasks: list[str], recipe_of: Callable[[Kind], Recipe]
 ) -> Recipe:
-    """Train with all rows alike, and then with ever shorter half-lives for as long as that clearly helps."""
+    """Train with all rows alike, and then with ever shorter half-lives for as long as that clearly helps.
+
+    A half-life is the age at which a row counts half in training. All `tasks` get the same, and the recipe of the best
+    is returned.
+    """
 
     def trained(half_life: str) -> Candidate:
         return Candidate.trained(engine, page, recipe_of(_with_half_lives(kind, dict.fromkeys(tasks, half_life))))

@@ -32,7 +32,12 @@ class Judgement:
 def circumstances_of(
     night: Night, review: Review, allowed: ByTask, registry: Registry, tonight: Fingerprints
 ) -> Circumstances:
-    """Gather what the gate needs to know of earlier nights. `allowed` has the dev scores less their optimism."""
+    """Gather what the gate needs to know of earlier nights, and of what has changed since the champion's.
+
+    `allowed` has the challenger's dev scores, less the optimism that comes from choosing on dev rows. A lost night is
+    other data whose challenger did not replace this champion. After one, new labels or ids (`has_grown`) no longer
+    count, and after several, nor do new rows on which the champion does as usual.
+    """
     if night.champion is None:
         return Circumstances(night.kind.baseline, allowed)
     promotion = registry.promotions[night.champion.version.number]

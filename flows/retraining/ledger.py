@@ -87,7 +87,11 @@ class Ledger:
         self._runs: dict[str, Run] = {}
 
     def begin(self, kind: Kind, fingerprints: Fingerprints) -> None:
-        """Start a night on data with these fingerprints, and load the champion."""
+        """Start a night on data with these fingerprints, and load the champion.
+
+        With --ignore-champion, `champion` stays None and so judges nothing. The registered one is still loaded if it
+        can be, to match tonight's rows with its own.
+        """
         require_dev_settings(self._config)
         self.fingerprints = fingerprints
         self._champion_number = self.registry.champion_number
@@ -250,7 +254,9 @@ class Ledger:
     def _promote_or_hold(self, decision: Decision, judgement: Judgement, version: Version) -> Decision:
         """Promote the challenger, or log that it waits for `shardfit approve`, and return the logged decision.
 
-        A waiting one is logged with the new files that look like drift, or that are blamed for the stop.
+        A waiting one is logged with the new files that look like drift, or that are blamed for the stop. Drift is a
+        real change in the data, which only later rows can tell from a faulty export. If those refute it, just the files
+        of the night that was held for it are blamed.
         """
         challenger = judgement.challenger
         outcome = judgement.ruling.outcome

@@ -31,8 +31,9 @@ def exceeds_retention(registry: Registry, keep: int) -> bool:
 def apply_retention(registry: Registry, keep: int, lease_seconds: float) -> list[int]:
     """Remove what the newest `keep` versions and runs do not need, and return the removed versions' numbers.
 
-    The caller holds the registry's lease, which is confirmed between each listing and its deletions. Each step may be
-    cut short by a crash, and the next call finishes it.
+    That is old versions, runs, prepared data, stored rows and file lists. Rows that the user has erased also go from
+    the kept versions' copies. The caller holds the registry's lease, which is confirmed between each listing and its
+    deletions. Each step may be cut short by a crash, and the next call finishes it.
     """
     folders = set(registry.folders.folders())
     runs = registry.home / "runs"

@@ -37,7 +37,10 @@ def require_dev_settings(config: Config) -> None:
 
 
 def require_dev_rows(key: str, index: RowIndex) -> None:
-    """Refuse a task that has no rows on which to judge a challenger. `key` is the task's, as in tasks.NAME."""
+    """Refuse a task that has no rows on which to judge a challenger. `key` is the task's, as in tasks.NAME.
+
+    That is a task with no dev rows, or one whose dev files hold only copies of training rows.
+    """
     if not index.counts.dev:
         raise InputError(
             f"{key}.train has so few rows ({index.counts.train}) that none was held out to judge a challenger on. Add "

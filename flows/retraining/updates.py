@@ -89,7 +89,11 @@ def _rewriting(earlier: KeyedRows, tonight: KeyedRows) -> Iterator[str]:
 
 
 def _falling_behind(task: str, updates: Updates, champion: Champion, registry: Registry) -> Iterator[str]:
-    """Yield a reason to train from scratch if the updates so far have added too many rows or too much error."""
+    """Yield a reason to train from scratch if the updates so far have added too many rows or too much error.
+
+    Both count from the last full training. The error is the sum of each update's change on the old rows, and must be
+    beyond both a fixed share and the noise of measuring it.
+    """
     if updates.rows_since > _MOST_GROWTH * updates.rows_at_first:
         yield (
             f"the updates have fallen behind. They added {updates.rows_since:,} rows to the {updates.rows_at_first:,} "

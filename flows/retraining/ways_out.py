@@ -29,7 +29,10 @@ class _Rewriting(NamedTuple):
 
 
 def run_night(venue: Venue, kind: Kind) -> tuple[Decision, Judgement]:
-    """Train and judge a challenger on tonight's data, store what the report needs, and commit the decision."""
+    """Train and judge a challenger on tonight's data, store what the report needs, and commit the decision.
+
+    Unless it is rejected, copies of some rows are stored too (`keep_step`), for later models to be scored on.
+    """
     judgement = _judge_night(venue, kind)
     if judgement.ruling.outcome != "rejected":
         keep_step(venue.engine, judgement.night)
@@ -44,6 +47,8 @@ def _judge_night(venue: Venue, kind: Kind) -> Judgement:
     """Train and judge tonight's challenger, without the files that stopped earlier nights if need be.
 
     The files of one earlier stop get another try first. If that does not pass the gate, all blamed files are left out.
+    If the gate then stops the night too, the later files may be like the blamed ones, so all are judged together as a
+    drift: a real change in the data.
     """
     ledger = venue.ledger
     bad_files = ledger.bad_files
@@ -109,7 +114,8 @@ def _ancestor_with_these_rows(venue: Venue, kind: Kind) -> Champion | None:
     """Find the newest kept ancestor of the champion whose rows tonight's data has gone back to, or return None.
 
     That is a repair: the champion was trained on faulty rows, which are now put right. The ancestor is then the fair
-    judge of a challenger.
+    judge of a challenger. Missing rows alone are no repair, unless a version since that ancestor did clearly worse on
+    old rows, was promoted with a test waived, or learnt from a file that has been replaced.
     """
     ledger = venue.ledger
     descendant = ledger.champion

@@ -75,7 +75,8 @@ def check_places(config: Config, *, has_files: bool = True) -> None:
 def check_writable(config: Config, *, has_files: bool = True) -> None:
     """Check that the model's folder can be written to, and make it private if the data has no permissions to copy.
 
-    Unless it `has_files`, the config only stands in for a program's own data.
+    Unless it `has_files`, the config only stands in for a program's own data. If it cannot be written to, the disk may
+    be full, so a file that reserves space is deleted and it is tried again.
     """
     require_shared(config.compute, "store", [config.store])
     home = Store(config.store) / config.name

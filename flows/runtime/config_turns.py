@@ -76,8 +76,9 @@ def _read_turns(home: Store) -> Turns | None:
 def _next_turns(turns: Turns | None, this: ConfigFile, home: Store) -> Turns:
     """Work out which config file owns the model once `this` one has retrained it.
 
-    A second file is a guest, and becomes the owner by running twice in a row. If another file ran in between, both are
-    in use, and the guest is refused.
+    A second file is a guest, and becomes the owner by running twice in a row. If another file ran in between, the guest
+    is overtaken: both are in use, so it is refused when it runs again. A rival is another file that still names this
+    model.
     """
     if turns is None or (turns.guest and turns.guest.path == this.path):
         return Turns(owner=this)

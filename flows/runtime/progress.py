@@ -217,7 +217,8 @@ def without_repeats() -> Iterator[None]:
 def announce(event: Event) -> None:
     """Send an event to Prefect's log and to the listeners.
 
-    Within a trial or a backtest's night, it is wrapped as the progress of that, unless it is a notice.
+    Within a trial or a backtest's night, it is wrapped as the progress of that, unless it is a notice. Within
+    `without_repeats`, an unwrapped status or notice that was sent before is dropped.
     """
     if not isinstance(event, Notice):
         trial = _trial.get()

@@ -51,7 +51,10 @@ class AllReduceRounds:
     def _train_with_retries(
         self, round_: Round, before: RunCheckpoint, meanwhile: Callable[[], None]
     ) -> list[AllReduceResult]:
-        """Attempt the round until it succeeds, or until it has lost a worker more often than compute.retries allows."""
+        """Attempt the round until it succeeds, or until it has lost a worker more often than compute.retries allows.
+
+        If NCCL does not start, this and all later rounds use gloo, and that attempt does not count.
+        """
         lost_attempts = 0
         while True:
             try:
@@ -72,7 +75,12 @@ class AllReduceRounds:
 def _attempt(
     engine: Engine, spec: RunSpec, round_: Round, before: RunCheckpoint, route: Route, meanwhile: Callable[[], None]
 ) -> list[AllReduceResult]:
-    """Run the round once, with a job on each worker, and return the results in the order of their ranks."""
+    """Run the round once, with a job on each worker, and return the results in the order of their ranks.
+
+    The workers meet through the mailbox, a place in the store. `meanwhile` is called once the jobs are sent. With
+    `may_patch`, a checkpoint may store only the changed rows of embedding tables, so an epoch's last round never has
+    it.
+    """
     workers = engine.workers(min(len(round_.shards), tasks_at_once()))
     mailbox = Mailbox(spec.blocks, block_label(round_.number, f"mail-{uuid.uuid4().hex[:8]}"))
     secret = secrets.token_bytes()
@@ -99,7 +107,11 @@ def _collect(
     mailbox: Mailbox,
     silence_seconds: float,
 ) -> list[AllReduceResult]:
-    """Wait for all jobs of an attempt. If any failed, raise the error that caused the others."""
+    """Wait for all jobs of an attempt. If any failed, raise the error that caused the others.
+
+    A failure closes the mailbox, so that the other jobs stop waiting for their peers. Workers that then stay silent for
+    `silence_seconds` are replaced.
+    """
     results = {}
     errors: list[Exception] = []
     while running.pending:

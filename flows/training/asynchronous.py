@@ -64,7 +64,11 @@ class AsyncEpochs:
             last_commit = time.perf_counter()
 
     def _apply(self, running_shard: _RunningShard, result: ShardResult, since: float) -> None:
-        """Apply a finished shard to the newest weights, and commit that as a round which began at the time `since`."""
+        """Apply a finished shard to the newest weights, and commit that as a round which began at the time `since`.
+
+        Its staleness is the number of rounds committed since it started. If there are any, the jobs that apply it also
+        get the older weights that it started from, to carry its change of the buffers over to the newest.
+        """
         spec = self._spec
         run = self._run
         job = running_shard.job

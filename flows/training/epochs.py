@@ -55,7 +55,12 @@ class _Epochs:
         self._may_run_ahead = engine.runs_in_background and not needs_commits
 
     def train(self, may_be_stopped: bool) -> None:
-        """Train epoch after epoch, until the run's verdict is that it has finished."""
+        """Train epoch after epoch, until the run's verdict is that it has finished.
+
+        An epoch is usually committed and scored while the next one trains. Training waits for its scores instead if
+        they may end the run, if the caller may stop it on seeing them, or if the engine or the settings allow no
+        overlap.
+        """
         run = self._run
         epoch = self._run.verdict.epochs
         while not run.verdict.finished:
@@ -70,7 +75,11 @@ class _Epochs:
                 self._end_epoch()
 
     def _train_rounds(self, epoch: int) -> None:
-        """Train what is left of an epoch, round by round. The last round may be left uncommitted."""
+        """Train what is left of an epoch, round by round. The last round may be left uncommitted.
+
+        While a round trains, `_catch_up` commits the one before. Any scores of the last epoch are committed once it
+        ends.
+        """
         for round_ in rounds_left(self._spec, self._run, epoch):
             before = self._uncommitted.round_end.checkpoint if self._uncommitted else self._run.checkpoint
             finished = self._train_round(round_, before, self._catch_up)

@@ -34,7 +34,11 @@ class LocalRounds:
         self._last_round_seconds = 0.0
 
     def __call__(self, round_: Round, before: RunCheckpoint, meanwhile: Callable[[], None]) -> FinishedRound:
-        """Train one round from the checkpoint `before`. `meanwhile` is called once the workers are busy."""
+        """Train one round from the checkpoint `before`. `meanwhile` is called once the workers are busy.
+
+        Each replica trains a shard on its own, and the outer step then merges their weights. The rows of shards that
+        came too late are logged as dropped.
+        """
         engine = self._engine
         spec = self._spec
         parallel = self._spec.config.parallel
@@ -69,6 +73,8 @@ class LocalRounds:
         """Decide whether the job writes its replica's optimizer state, and if so from before or after the shard.
 
         A replica that stays on its worker need not write it, as long as training its last shards again would be quick.
+        `replays` are the rounds since it was last written, which would be trained again if the worker were lost. FIRST
+        writes the state from before the shard, while it trains, and LAST the one after it.
         """
         keeps_its_worker = stays and self._engine.pins_jobs
         if not keeps_its_worker or writes_every_state(self._spec.config):

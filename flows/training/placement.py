@@ -42,7 +42,10 @@ class ReplicaPlacement:
         self._slowness: dict[Worker, int] = {}
 
     def place(self, jobs: Sequence[ShardJob]) -> list[Place]:
-        """Choose each job's worker. A replica whose state is not stored stays for one more round, to write it."""
+        """Choose each job's worker. A replica whose state is not stored stays for one more round, to write it.
+
+        Its home is the worker that it trained on last. `stays` is false if the replica is due to move after this round.
+        """
         wanted = list(filter(None, fixed_places(self._engine, jobs))) or self._balanced(jobs)
         present = self._engine.workers()
         places = []

@@ -118,7 +118,11 @@ class Recipe:
         )
 
     def refit(self, run: Run, data: Mapping[str, TaskData]) -> "Recipe | None":
-        """Make the recipe that follows this finished run, if the model must also learn from its dev rows."""
+        """Make the recipe that follows this finished run, if the model must also learn from its dev rows.
+
+        The refit trains for as many epochs as the run's best took, and takes over the thresholds tuned at that epoch,
+        since it has no dev rows to choose by. Return None if no task needs one.
+        """
         wanted = [task for task, each in data.items() if each.needs_refit]
         if not wanted:
             return None

@@ -88,7 +88,9 @@ def _tuned_rounds(spec: RunSpec, run: Run, epoch: int) -> Iterator[Round]:
 def _next_stop(spec: RunSpec, run: Run, start: float) -> float:
     """Choose the share of the epoch at which the round from `start` ends.
 
-    It follows from committed rounds alone, so a resumed run makes the choice that the killed one did.
+    It follows from committed rounds alone, so a resumed run makes the choice that the killed one did. The last round's
+    length is adjusted so that communication takes about parallel.communication_share of the time. With parallel.replay,
+    an earlier run's stops are repeated, and after those the length stays as it is.
     """
     if run.rounds_done < len(run.replayed_stops):
         return run.replayed_stops[run.rounds_done]

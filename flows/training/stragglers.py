@@ -19,7 +19,8 @@ GRACE_SECONDS = 10.0
 def train_punctual_shards(engine: Engine, run: Run, jobs: Sequence[ShardJob]) -> list[ShardResult]:
     """Train the shards, and return in replica order the results of those that kept to the last round's pace.
 
-    At least `min_share` of them do: if too many give up, some are trained again with no time limit.
+    A shard gives up when its time limit, the allowance, runs out. At least `min_share` of them finish: if too many give
+    up, some are trained again with no time limit. Once enough have, workers that stay silent are not waited for.
     """
     parallel = jobs[0].spec.config.parallel
     # Rounding first keeps a product such as 0.28 * 25 from counting as more than 7.

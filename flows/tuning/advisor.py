@@ -44,8 +44,9 @@ class Advisor:
     def suggestions(self, number: int, ended: Sequence[Trial], pending: Sequence[Values]) -> Iterator[dict[str, Any]]:
         """Yield values for one trial, until the caller finds some that were not tried yet.
 
-        TPE may keep offering values that were tried, so later suggestions are random. `pending` has the values of the
-        wave's other trials.
+        TPE may keep offering values that were tried, so later suggestions are random: new draws, or the untried cells
+        of the grid if all combinations can be listed. `pending` has the values of the other trials that start with this
+        one.
         """
         attempts = _GUIDED_ATTEMPTS if self._grid else _MOST_ATTEMPTS
         for attempt in range(attempts):
@@ -62,7 +63,10 @@ class Advisor:
         yield from (cell for cell in cells if cell not in tried)
 
     def pruner(self, ended: Sequence[Trial]) -> ShouldPrune:
-        """Return a function that tells from a trial's scores so far whether it should stop."""
+        """Return a function that tells from a trial's scores so far whether it should stop.
+
+        It should if its best score is below a percentile of the completed trials' best scores at the same epoch.
+        """
         if not self._config.tune.prune:
             return lambda scores: False
         training = self._config.training
