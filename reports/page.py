@@ -55,8 +55,9 @@ def render_report(
 ) -> str:
     """Render a run's report, for `epoch`: by default the last that was saved, or the best so far.
 
-    If the run `is_latest`, the page opens with the model as it is now, and else as it was after that run. Only
-    `explain` opens the model.
+    If the run `is_latest`, the page opens with the champion as it is now. Otherwise it shows the state after the gate's
+    decision on this run, if there was one. The sections on the comparison and on drift need such a decision. Only
+    `explain` loads the model's weights.
     """
     if not run.epochs:
         raise InputError(f"The run {run.name} has not finished an epoch, so there is nothing to show. Let it train.")
@@ -184,7 +185,10 @@ def _mistakes(run: RunHistory, epoch: int, targets: Mapping[str, Target]) -> dic
 
 
 def _calibrations(run: RunHistory, epoch: int, targets: Mapping[str, Target]) -> dict[str, dict[str, Any]]:
-    """Give the section on calibration for each task that has probabilities."""
+    """Give the section on calibration for each task that has probabilities.
+
+    With two classes, it also shows the positive label and the threshold from which that is predicted.
+    """
     sections = {}
     for task, found in run.evaluation_of(epoch).items():
         bands = found.mistakes.calibration
@@ -209,9 +213,10 @@ def _parts_of_dates(schema: TaskSchema | None) -> set[str]:
 
 
 def _drifts(run: RunHistory, findings: NightFindings, schemas: Mapping[str, TaskSchema]) -> dict[str, dict[str, Any]]:
-    """Give each task's section on drift, of the new rows, or of all rows if none is new.
+    """Give each task's section on drift, measured on the new rows, or on all rows if none is new.
 
-    Among all rows, the old ones would hide how the new ones differ.
+    The rows are compared with the champion's training data. Among all rows, the old ones would hide how the new ones
+    differ.
     """
     sections = {}
     for task, before in read_profiles(run.champion_folder).items():

@@ -102,7 +102,11 @@ def policy_table(policies: Sequence[PolicyResult]) -> tuple[list[str], list[list
 
 
 def _metric_of(config: Config, task: str, nights: Sequence[ReplayedNight]) -> str | None:
-    """Choose the metric for a task's errors in a backtest: the gate's if it makes an error, or else the usual one."""
+    """Choose the metric for a task's errors in a backtest: the gate's if it gives an error, or else the default.
+
+    An error is a metric of which less is better, or 1 minus a built-in score. The gate's metric must also apply to this
+    task, have been measured, and have the direction that its name implies, since errors are computed by name.
+    """
     measured = {name: value for night in nights for name, value in night.on_next_rows.get(task, {}).items()}
     owner, metric = split_metric(config.retrain.metric or "", config.tasks)
     # A module's own score may have any range, so 1 minus it is no error.
@@ -116,7 +120,9 @@ def _metric_of(config: Config, task: str, nights: Sequence[ReplayedNight]) -> st
 def _summarize(task: str, metric: str, nights: Sequence[ReplayedNight]) -> ErrorSummary | None:
     """Average a task's error as served, when never retraining, and when promoting every challenger.
 
-    Only the nights that have all three count. Return None if there is none.
+    Each is measured on the rows that came after a night. Only the nights that have all three count. Return None if
+    there is none. `reported_ratio` is the median of the error that the model in use had reported over the one that it
+    then made.
     """
     served = []
     never = []

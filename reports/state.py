@@ -52,7 +52,12 @@ class State:
 
     @classmethod
     def of(cls, config: Config, registry: Registry, last: Decision | None = None) -> Self:
-        """Describe the model as it is now, or as it was after the night `last`."""
+        """Describe the model as it is now, or as it was after the night `last`.
+
+        A night is one scheduled retrain. After `last`, the version in use is the one that it promoted, or else the
+        champion that it was compared `against`. A decision that waits for approval is shown only if no later night has
+        run.
+        """
         nights = registry.nights_with_a_killed_one()
         is_current = last is None or last == nights[-1]
         number = registry.champion_number
@@ -109,7 +114,8 @@ def _latest_scores(
 ) -> list[LatestScores]:
     """Find the scores of the version in use on the newest rows.
 
-    If it has met no new rows yet, they are those of the version that it replaced.
+    `promotion` is the decision that made it the champion. If it has met no new rows yet, the scores are those of the
+    version that it replaced. Each task gets the gate's metric, and its AUC or else its main metric.
     """
     own = [each for each in decisions if each.against == promotion.version and each.champion_on_new_rows]
     decision = own[-1] if own else promotion

@@ -81,7 +81,11 @@ class TrialScores:
 
 @chart
 def history(figure: Figure, scores: TrialScores) -> None:
-    """Draw the scores by trial, and by epoch."""
+    """Draw two panels: each trial's best score with the best so far, and each trial's scores by epoch.
+
+    A score is higher if better, and `sign` turns it back into the metric. Both panels cut off very bad scores, which
+    would flatten the others.
+    """
     figure.set_size_inches(WIDTH, 3.1)
     by_trial = figure.add_subplot(1, 2, 1)
     by_epoch = figure.add_subplot(1, 2, 2)
@@ -136,7 +140,10 @@ def as_written(value: Any) -> str:
 
 
 def _on_a_scale(axes: Axes, dimension: Range, values: Mapping[int, Any]) -> dict[int, float]:
-    """Set up a numeric axis, and return each trial's position on it."""
+    """Set up a numeric axis, and return each trial's position on it.
+
+    A trial is left out if its value is no number, or is not positive on a log scale.
+    """
     if dimension.log:
         axes.set_xscale("log")
         decades = np.log10(dimension.high / dimension.low)
@@ -153,7 +160,8 @@ def _on_a_scale(axes: Axes, dimension: Range, values: Mapping[int, Any]) -> dict
 def _in_groups(axes: Axes, choices: Sequence[Any], values: Mapping[int, Any]) -> dict[int, float]:
     """Set up an axis of choices, and return each trial's position on it.
 
-    The config's own value comes first if it is no choice.
+    `values` goes by the trial's number. If trial 0, which has the config's own value, is not among the `choices`, its
+    value gets a place before them.
     """
     groups = list(choices)
     if values[0] not in choices:

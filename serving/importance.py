@@ -50,8 +50,8 @@ def source_columns(features: Features) -> dict[str, list[str]]:
 def permutation_importance(network: Network, task: str, rows: pa.Table, metric: str, repeats: int) -> Explanation:
     """Measure how much worse the metric gets when each column is shuffled, `repeats` times.
 
-    `rows` are converted, with a named column for each number. All columns get the same shuffles, so that they compare
-    fairly.
+    `rows` are labelled and converted to the model's types, with each numeric input in a column of its own. All columns
+    get the same shuffles, so that they compare fairly.
     """
     scorer = _ShuffleScorer(network, task, rows, metric)
     score = scorer.score(rows)
@@ -90,7 +90,8 @@ class _ShuffleScorer:
     def score(self, rows: pa.Table, changed: str | None = None) -> float:
         """Compute the metric on rows in which only the column `changed` differs from the original ones.
 
-        If that is a text, the outputs of the other columns are reused, and otherwise those of the texts.
+        The outputs are the sum of a part from the text columns and a part from the others. Only the part that has
+        `changed` is computed again.
         """
         if changed in text_names(self.features):
             outputs = self._others + self._of_texts(rows)

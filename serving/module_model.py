@@ -59,7 +59,12 @@ class ModuleAddress(ModelAddress):
         return next(iter(config.tasks.values())).module
 
     def open(self, warn: Warn = logger.warning) -> "ModuleModel":
-        """Load the model, and refuse it if today's code and files do not reproduce its predictions."""
+        """Load the model, and refuse it if today's code and files do not reproduce its predictions.
+
+        The check repeats predictions that were recorded when it was saved. If they match, changed code or files only
+        cause warnings. New files that match `depends` count as changes if no sample of the training data could be read
+        for the check.
+        """
         stored = read_description(self.folder)
         origin = origin_of(stored)
         built = read_built(self.folder, stored)
@@ -117,7 +122,11 @@ class ModuleAddress(ModelAddress):
         return found
 
     def edits(self, stored: StoredModel) -> list[str]:
-        """List the code and files that have changed since the model was trained."""
+        """List the code and files that have changed since the model was trained.
+
+        The code counts as changed if the class has another name, or its source another hash. Models stored in format 2
+        hashed the source in another way, so that hash passes too.
+        """
         origin = origin_of(stored)
         source = self.source(stored)
         files = source.source_files()
@@ -280,6 +289,7 @@ class ModuleModel(Model):
                 raise InputError("It is no JSON object. Write it as {COLUMN: VALUE}.")
             return predicted(self.learner, self._host, [self._host.item(rows[number]) for number in numbers])
         except InputError as error:
+            # Without an `item` method no row can be read, so none is at fault.
             if not self.learner.method("item"):
                 raise
             if len(numbers) == 1:
@@ -301,7 +311,8 @@ class ModuleModel(Model):
     def _items(self, sources: Sequence[Source], *, warns: bool = True) -> Iterator[tuple[str, int, Any]]:
         """Yield (file, number in the file, item) for each item, and at the end run the data checks on a sample.
 
-        The dataset gets one file at a time, which is how each item's file is known.
+        The dataset gets one file at a time, which is how each item's file is known. The sample is spread evenly over
+        files and items. Failed checks are kept in `faults`, and with `warns` they and any empty files are warned of.
         """
         sample: list[Any] = []
         empty: list[str] = []

@@ -44,7 +44,11 @@ def write_to_file(model: Model, data: str, output: str | None, request: Request)
 
 
 def write_predictions(model: Model, data: str | Source, url: str | None, request: Request) -> None:
-    """Write predictions to a URL, or with None to standard output."""
+    """Write predictions to a URL, or with None to standard output.
+
+    Token labels are written as CoNLL text, unless the URL asks for JSON Lines or Parquet. With `request.strict`, input
+    that fails the data checks is refused first.
+    """
     task = request.task
     read = request.read
     model.check_reasons(request.reasons, task)

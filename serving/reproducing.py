@@ -39,7 +39,11 @@ def with_answers(origin: StoredClass, learner: ModuleLearner, root: str | None) 
 
 
 def check_answers(origin: StoredClass, learner: ModuleLearner, root: str | None) -> bool:
-    """Raise `InputError` unless a module still predicts what it did when saved. Return whether a sample was read."""
+    """Raise `InputError` unless a module still predicts what it did when saved. Return whether a sample was read.
+
+    Predictions were recorded for a made-up batch, and for samples, which are the first bytes of some of its data files.
+    A sample is skipped if its file under `root` is gone or now starts differently.
+    """
     has_read_a_sample = False
     with own_generators(), full_float32():
         for sample in origin.samples:

@@ -77,7 +77,11 @@ class RowScorer:
         self.reasons = 0
 
     def open(self, data: Location | Source, *, labelled: bool, by: Sequence[str] = ()) -> Sequence[TableFile]:
-        """Open a file or glob. `by` names columns to read besides the inputs."""
+        """Open a file or glob. `by` names columns to read besides the inputs, except from files of sentences.
+
+        Without labels, the files are told the model's categories, so that a row with a category such as Total is not
+        taken for a row of sums.
+        """
         sources = [data] if isinstance(data, Source) else find_sources([anchored(data, Path())], "input")
         further = () if self.layout.settings.kind.inputs.is_sentence else by
         files = open_files(sources, self.layout.settings, labelled=labelled, inputs=[*self.inputs, *further])
@@ -89,7 +93,7 @@ class RowScorer:
     def open_labelled(self, data: pd.DataFrame | Location, warn: Warn, by: Sequence[str] = ()) -> Sequence[Table]:
         """Open a labelled frame, file or glob, which must have the columns `by` too.
 
-        Rows that lack the model's column of weights count equally.
+        If the model was trained with row weights and the input lacks that column, warn and let all rows count equally.
         """
         weight = self.layout.settings.row_weight
         wanted = [*self.inputs, self.layout.target_column]

@@ -118,9 +118,10 @@ def _predictions(
 
 
 def _apart_in_any_case(names: Sequence[str], warn: Warn) -> list[str]:
-    """Put `input_` before each name that a later one has in another case, which most databases take for the same.
+    """Put `input_` before each column name that differs from a later one only in upper and lower case.
 
-    The model's columns come last, and so keep their names. So do the probabilities of classes such as a and A.
+    Most databases take such names for the same. The model's columns come last, and so keep their names. The probability
+    columns of classes such as a and A are left as they are too.
     """
     apart = list(names)
     for position, name in enumerate(names):

@@ -56,7 +56,11 @@ class ModelAddress:
         return config.model.factory if stored.network.factory == config.model.factory else None
 
     def open(self, warn: Warn = logger.warning) -> "Model":
-        """Load the model. Its warnings go to `warn`."""
+        """Load the model. Its warnings go to `warn`.
+
+        Raise MisfitError if the user's factory now builds heads that no longer give the `head_marks`, which are the
+        outputs on fixed inputs that were recorded when it was saved.
+        """
         stored = read_description(self.folder)
         network = load_network(self.folder, stored, self._trusted_factory(stored.network.factory))
         if not has_marks(network, stored.head_marks):
@@ -84,7 +88,11 @@ class ModelAddress:
         )
 
     def _trusted_factory(self, name: str | None) -> Factory | None:
-        """Return the factory that the user gave, if the stored model `name`s one."""
+        """Return the user's function that builds the network, if the model needs one.
+
+        `name` comes from the stored model, and is None for a built-in network. It is never imported, so raise
+        InputError if the user gave no factory.
+        """
         if name is None:
             return None
         factory = self.factory
@@ -176,7 +184,7 @@ class Model:
     def predict_files(
         self, data: Location | Source, task: str | None = None, read: Sequence[str] = (), *, reasons: int = 0
     ) -> Iterator[pa.Table]:
-        """Stream the rows of a file or glob in order, a block at a time, with the same added columns.
+        """Stream the rows of a file or glob in order, a block at a time, with the columns that `predict` adds.
 
         Example:
             >>> for table in model.predict_files("new/*.csv"):
@@ -185,6 +193,7 @@ class Model:
         scorer = self._checking_scorer(task, read, reasons)
         files = scorer.open(data, labelled=False)
         scorer.require(files, scorer.inputs)
+        # The columns of all files, each with its spelling in the first header that has it. Absent ones are null.
         columns: dict[str, str] = {}
         for header in (file.header() for file in files):
             for name, written in zip(header.names, header.written, strict=True):
@@ -326,7 +335,10 @@ class Model:
         return scorer
 
     def _give_warnings(self, scorer: RowScorer, *, checks_columns: bool = True) -> None:
-        """Warn of what the scorer has found in the rows that it read, and keep the failed data checks in `faults`."""
+        """Warn of what the scorer has found in the rows that it read, and keep the failed data checks in `faults`.
+
+        Without `checks_columns`, skip the checks of whole columns, which show little on a few rows.
+        """
         self.faults = []
         if scorer.checks and checks_columns:
             self.faults = scorer.checks.faults()

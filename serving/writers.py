@@ -60,7 +60,10 @@ class TableWriter:
             file.write(_as_lines(zip(*map(self._cells, table.columns), strict=True), delimiter))
 
     def _cells(self, column: pa.ChunkedArray) -> list[object]:
-        """Return a column's values, with any formulas escaped."""
+        """Return a column's values, with an apostrophe before each text that a spreadsheet would run as a formula.
+
+        Signed numbers stay as they are, and with `verbatim` all texts do. `escaped` counts the changed cells.
+        """
         if pa.types.is_dictionary(column.type):
             column = column.cast(column.type.value_type)
         if not self._verbatim and column.type in (pa.string(), pa.large_string(), pa.string_view()):

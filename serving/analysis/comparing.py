@@ -68,7 +68,7 @@ def compare_models(
 
 
 def _score(model: Model, data: pd.DataFrame | Location, task: str, read: Sequence[str]) -> _ModelScores:
-    """Score a model on groups of the rows, whose scatter gives the intervals, and keep its predictions.
+    """Score a model on folds of the rows, for jackknife confidence intervals, and keep its predictions.
 
     The input is read twice, first to count its rows.
     """
@@ -92,9 +92,11 @@ def _score(model: Model, data: pd.DataFrame | Location, task: str, read: Sequenc
 
 
 def _score_module(model: ModuleModel, data: pd.DataFrame | Location, task: str, read: Sequence[str]) -> _ModelScores:
-    """Score a model of type torch: its metrics, those with each group of items left out, and its predictions.
+    """Score a model of type torch: its metrics, those with each fold of items left out, and its predictions.
 
-    A loss may depend on the whole batch, so the groups give only the intervals, and `evaluate` the metrics.
+    The intervals come from a jackknife, which leaves out one fold of the items at a time. A loss may depend on the
+    whole batch, so the metrics themselves come from `evaluate`. There are predictions only if the module has a
+    `predict` method that gives a `prediction` column.
     """
     metrics = model.evaluate(data, task, read)
     learner = model.learner

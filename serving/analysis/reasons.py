@@ -44,6 +44,11 @@ class Explainer:
     """
 
     def __init__(self, network: Network, task: str, profile: Profile) -> None:
+        """Prepare the typical rows that predictions are compared with.
+
+        Typical rows are made up from the `profile` of the training data. Each gets its own order in which the columns
+        take the values of the row to explain, one at each step.
+        """
         schema = network.tasks[task]
         assert isinstance(schema.features, Features)
         self._network = network
@@ -150,7 +155,11 @@ class Explainer:
 
 
 def _owners(features: Features, sources: Mapping[str, Sequence[str]]) -> dict[str, list[int]]:
-    """Map each position in the encoded tensors to the number of the file's column that it is made from."""
+    """Map each position in the encoded tensors to the number of the file's column that it is made from.
+
+    `sources` has the inputs that each column gives, such as a date's parts. The tensor `numbers` ends with the flags
+    for missing values, and `ranks` has only the numbers that are binned.
+    """
     places = {part: place for place, parts in enumerate(sources.values()) for part in parts}
     flagged = [column for column in features.numbers if column.flags_missing]
     return {

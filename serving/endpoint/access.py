@@ -33,7 +33,11 @@ class Access:
         return await self._app(scope, receive, send)
 
     def _refusal(self, method: str, headers: Headers) -> Response | None:
-        """Return the response that refuses a request, or None if it may pass."""
+        """Return the response that refuses a request, or None if it may pass.
+
+        A POST from another site's page is always refused. If the server has a token, the request must send it. If not,
+        its Host header must name this machine's loopback.
+        """
         # A page cannot read the answer from another site, but its rows would count as drift.
         if method == "POST" and headers.get("sec-fetch-site") in ("cross-site", "same-site"):
             return JSONResponse({"detail": "Pages of other sites may not call this endpoint."}, 403)

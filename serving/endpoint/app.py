@@ -144,7 +144,10 @@ async def _read(request: Request, take_room: Callable[[int], None]) -> PredictBo
 
 
 def _health(follower: Follower, request: Request) -> dict[str, Any]:
-    """Build the body of /health and /ready: the status and version, and for a trusted caller any problem."""
+    """Build the body of /health and /ready: the status and version, and for a trusted caller any problem.
+
+    The status is `waiting` until a model is loaded, and `stale` while a problem means that it may not be the champion.
+    """
     served = follower.served
     problem = follower.problem
     health: dict[str, Any] = {"status": "waiting", "version": None}

@@ -115,7 +115,11 @@ class InputColumns:
 
 
 def _table_columns(features: Features) -> Iterator[InputColumn]:
-    """Describe a table's columns. A later description replaces an earlier one of its name."""
+    """Describe a table's columns, each with its JSON type and examples.
+
+    Booleans and durations are among the numbers too, so they come twice, and the caller keeps the later description. A
+    category is an integer if all its levels are, and also takes arrays if it had some in training.
+    """
     readings = features.readings
     means = {each.name: each.mean for each in features.numbers}
     for name, mean in means.items():

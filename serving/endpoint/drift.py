@@ -54,7 +54,11 @@ class RecentRows:
                 self._bytes -= row_size
 
     def drift(self) -> list[ColumnDrift]:
-        """Measure each column's drift. The broken columns come first, and then those that moved most."""
+        """Measure each column's drift. The broken columns come first, and then those that moved most.
+
+        A column is broken if it fails a data check. Dates get no shift, since they always move on. With too few recent
+        rows, the list is empty.
+        """
         with self._lock:
             rows = [row for row, _ in self._rows]
         if len(rows) < FEWEST_ROWS:

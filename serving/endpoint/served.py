@@ -56,6 +56,10 @@ class Served:
     """One version in memory, which has scored a made-up row of each task. `task` is for requests that name none."""
 
     def __init__(self, address: ModelAddress, version: int | None, task: str | None = None) -> None:
+        """Load a model, predict an example row for each task, and set up the recent rows that drift is measured on.
+
+        The example prediction shows that the model works. `task` is the one for requests that name none.
+        """
         stored = read_description(address.folder)
         self.folder = address.folder
         self.version = version
@@ -88,7 +92,8 @@ class Served:
             except InputError as error:
                 answers[place] = Answer.refusal(error)
         for (task, reasons), requests in checked.items():
-            # A table's network gets so few rows in one shape of matrix, and so rounds them as it does a single row.
+            # Up to FEW_TABLE_ROWS rows go through a table's network in one shape of matrix, and so round as a single
+            # row does. Texts are padded to the longest beside them, so their requests are scored one by one.
             most_rows = 0 if self.columns[task].depend_on_neighbours else FEW_TABLE_ROWS
             for group in _groups(requests, most_rows):
                 answers |= zip(group, self._score(task, [requests[each] for each in group], reasons), strict=True)

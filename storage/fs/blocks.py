@@ -55,7 +55,10 @@ def _block_with_hash(label: str, sha256: str, suffix: str = _SUFFIX) -> Block:
 
 
 def write_block(store: Store, label: str, tensors: Mapping[str, Tensor], *, durable: bool = True) -> Block:
-    """Write tensors as a block. Unless `durable`, it may not survive a power cut."""
+    """Write tensors as a block, which is a safetensors file named by `label` and its hash.
+
+    Unless `durable`, it may not survive a power cut. A large local one is written without first packing it in memory.
+    """
     is_large = sum(tensor.nbytes for tensor in tensors.values()) >= _LARGE_BYTES
     if is_large and (folder := store.local_path):
         # After a failure, the usual way tries again and explains it.

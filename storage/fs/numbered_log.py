@@ -77,7 +77,11 @@ class NumberedLog(Generic[Entry]):
         return self._folder.exists(last) and self._read(last) == self.entries[-1]
 
     def catch_up(self) -> None:
-        """Read what others have added, or all of it again if they have deleted the log and perhaps begun it anew."""
+        """Read what others have added, or all of it again if they have deleted the log and perhaps begun it anew.
+
+        The log counts as deleted if it has become shorter, or the last claim of its lease is no longer in its place. A
+        gap in the numbers raises StoreError.
+        """
         names = [name for name in self._folder.names() if re.fullmatch(r"\d{8}\.json", name)]
         for number, name in enumerate(names):
             if name != _file_name(number):

@@ -19,7 +19,11 @@ _MOST_LINKS = 40
 
 
 def restrict_like(folder: Path, files: Iterable[str]) -> None:
-    """Close a folder to its group, and to all others, unless they can read every one of the files."""
+    """Take away the rights of the group or of other users to a folder, if they cannot read all of the `files`.
+
+    The group and the others are judged apart. To read a file, they must also be able to enter each folder that leads to
+    it.
+    """
     status = folder.stat()
     above = set(folder.resolve().parents)
     resolved = cache(os.path.realpath)
@@ -95,5 +99,6 @@ def copying_permissions(old: Path, draft: Path) -> Iterator[None]:
     with suppress(FileNotFoundError, PermissionError):  # It stays private, or its disk has no modes.
         shutil.copystat(old, draft)
         os.utime(draft)
+        # The old group could not be kept, and another group must not gain access to a file that is not public.
         if draft.stat().st_gid != status.st_gid and not status.st_mode & _READ:
             draft.chmod(stat.S_IMODE(status.st_mode) & ~_GROUP)

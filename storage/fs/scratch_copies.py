@@ -70,7 +70,11 @@ class ScratchCopies:
         return _for_a_helper, (self.folder,)
 
     def fetch(self, source: Source, sha256: str, path: Path) -> Copy:
-        """Start to fetch a file, unless it is here. Its `path` lies in a subfolder of `folder` that is its own."""
+        """Start to download a file to `path`, unless it is here, and return the copy to wait for.
+
+        The copy becomes the last to be evicted. This process deletes it later, unless it is a helper process and found
+        the file there already. `path` must lie in a subfolder of `folder` that holds no other copy.
+        """
         copy = self._present.get(path)
         if copy is None:
             self._make_room(source.size)

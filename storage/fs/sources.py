@@ -170,7 +170,11 @@ def hash_source(source: Source) -> str:
 
 
 def _expand(location: str, key: str, any_file: bool) -> list[Source]:
-    """List the data files that one path, folder or glob stands for."""
+    """List the data files that one path, folder or glob stands for.
+
+    `key` names the setting, for messages. With `any_file`, a file name that starts with an underscore and has an
+    extension does not count as hidden. A glob of Parquet files within a Delta table is refused.
+    """
     # A tuned config or a prefect.yaml may have one, and a server may answer it with other rows.
     if is_redacted(location):
         raise InputError(f"{key} is {redacted(location)}, where *** hides a part that may be secret. Write it in full.")

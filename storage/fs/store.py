@@ -117,7 +117,7 @@ class Store:
         self._put(name, content, exclusive=False, durable=durable)
 
     def upload(self, name: str, file: IO[bytes]) -> None:
-        """Write a large file in little memory. A local one is no more open than its folder.
+        """Write a large file in little memory. A local one gets the read and write permissions of its folder.
 
         On another filesystem a failure may leave a part of it, so check its hash before you rely on it.
         """

@@ -24,7 +24,10 @@ class _DevValuesIndex(Record):
 
 
 def write_dev_values(folder: Store, keys: NDArray[np.int64], batches: Sequence[Values]) -> None:
-    """Store each batch's values by metric. `keys` has a key for each item of those batches."""
+    """Store a module's loss and metric values on the dev items, for a night on which it can no longer be run.
+
+    `batches` has each batch's values by metric, and `keys` identifies each item of those batches.
+    """
     tensors = {"keys": torch.from_numpy(keys)}
     metrics = sorted({name for each in batches for name in each})
     for name in metrics:

@@ -76,7 +76,11 @@ def profile_from_features(schema: TaskSchema) -> Profile | None:
 
 
 def decoded(schema: TaskSchema, examples: Examples) -> pa.Table | None:
-    """Work out a table's rows from their encoding, since prepared data of format 1 has no sample of them."""
+    """Work out a table's rows from their encoding, since prepared data of format 1 has no sample of them.
+
+    Scaling is undone, and numbers that are nearly whole are rounded. An unknown category becomes `?`, and rows with an
+    unknown label are left out. Return None if the task's inputs are no table.
+    """
     features = schema.features
     if not isinstance(features, Features):
         return None

@@ -231,7 +231,10 @@ def load_network(folder: Store, stored: StoredModel, factory: Factory | None) ->
 
 
 def save_module(folder: Store, module: nn.Module, epoch: int, usage: Usage) -> str:
-    """Save a module of the builder, with its weights under their own names, and return their hash."""
+    """Save a module that `FeedForward` trained, with its weights under their own names, and return their hash.
+
+    Tensors that its state dict lacks, and the attributes that training changed, are stored in blocks beside them.
+    """
     if folder.exists(_DESCRIPTION):
         raise InputError(f"{folder} holds a model that was trained from a config. Save to another folder.")
     content = pack_tensors({name: tensor.cpu() for name, tensor in named_tensors(module).items()})
@@ -248,7 +251,7 @@ def save_module(folder: Store, module: nn.Module, epoch: int, usage: Usage) -> s
 
 
 def load_module(folder: Store, module: nn.Module) -> StoredModule:
-    """Fill a module with stored weights."""
+    """Fill a module with what `save_module` stored: weights, tensors outside its state dict, and attributes."""
     if not (folder.exists(_MODULE_DESCRIPTION) and holds_model(folder)):
         raise InputError(
             f"{folder} lacks {_MODULE_DESCRIPTION} or {_WEIGHTS}. Give a folder that FeedForward saved, and its epoch "

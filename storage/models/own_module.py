@@ -64,8 +64,9 @@ def load_own_module(folder: Store, stored: StoredModel, learner: ModuleLearner) 
 def inherit_weights(learner: ModuleLearner, folder: Store, options: Mapping[str, Any]) -> str:
     """Load an earlier model's weights that match by name and shape, and return a sentence on how many.
 
-    Under the same `options`, only the data can have made a tensor grow, and it keeps its old rows. Attributes
-    start afresh, as the optimizer does.
+    If the module's `options` are the same, a tensor can only have grown with the data, as an embedding of new ids does,
+    so its old rows are loaded too. Tensors that are still frozen, buffers that training never changed, and plain
+    attributes stay as the module has just built them.
     """
     stored = read_description(folder)
     origin = stored.module
@@ -73,10 +74,10 @@ def inherit_weights(learner: ModuleLearner, folder: Store, options: Mapping[str,
         raise InputError(f"model.init_from is {folder}, which is no model of type torch. Name one that is.")
     tensors = read_weights(folder, stored)
     own = named_tensors(learner.module)
-    # What was frozen and still is comes from the module, so that a new base counts.
+    # Of the frozen tensors, only those that are now trained are loaded, so that a new pretrained base takes effect.
     if origin.frozen and (thawed := learner.trained_tensors().keys() - tensors.keys()):
         tensors |= {name: each for name, each in read_frozen(origin.frozen, folder).items() if name in thawed}
-    # So does a buffer that training never changed, which may hold tonight's scaling.
+    # A buffer that training never changed may hold a scaling that was just computed from the new data.
     names = (own.keys() & tensors.keys()) - read_built(folder, stored).unchanged_buffers(tensors)
     fitting = {name: tensors[name] for name in names if tensors[name].shape == own[name].shape}
     grown = {}

@@ -191,8 +191,10 @@ class Registry:
     def standing_decision(self, fingerprints: Fingerprints, *, ignore_champion: bool = False) -> Decision | None:
         """Find the earlier decision that still holds for this data and these settings, so that nothing need be trained.
 
-        Return None if there is none. New gate settings reopen only a rejection. A later promotion reopens any decision,
-        since data that was restored must be able to win again.
+        Return None if there is none. A promotion holds, whatever the gate's settings, while its version is the champion
+        or is barred because a rollback withdrew it. With `ignore_champion`, a removed version is not barred. Any other
+        decision holds only under the same gate, if it did not stop the night for broken data, and until a later
+        promotion, since data that was restored must be able to win again.
         """
         barred = self.barred(ignore_champion=ignore_champion)
         has_later_promotion = False
@@ -241,7 +243,10 @@ class Registry:
         return decision
 
     def promote(self, decision: Decision, model: Store, version: Version, profiles: dict[str, Profile]) -> Decision:
-        """Copy a model into a new version, and commit the decision that makes it the champion."""
+        """Copy a model into a new version, and commit the decision that makes it the champion.
+
+        After a StoreError the copy is deleted, unless the decision was committed or still may be.
+        """
         # A name of its own, so that a writer who goes on to lose cannot change the winner's files.
         folder = f"{version.number:04d}-{uuid.uuid4().hex[:8]}"
         promoted = decision.model_copy(update={"version": version.number, "folder": folder})
@@ -286,7 +291,11 @@ class Registry:
         return self.folders / str(self.promotions[number].folder)
 
     def _commit(self, entry: Decision | Rollback) -> None:
-        """Add a decision or a rollback, or raise StoreError if the champion that it is based on has changed."""
+        """Add a decision or a rollback, or raise StoreError if the champion that it is based on has changed.
+
+        If another process takes the next place in the log, try again, as long as the champion is the same, a
+        promotion's version number is still free, and a rollback's version is still there.
+        """
         seen = entry.against if isinstance(entry, Decision) else entry.replaced
         self.lease.check()
         while self.champion_number == seen and (isinstance(entry, Rollback) or entry.version not in self.promotions):

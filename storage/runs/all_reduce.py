@@ -64,6 +64,11 @@ class AllReduceParameter:
         blocks: Iterable[Block] | None = None,
         topk_share: float | None = None,
     ) -> None:
+        """Describe a flat vector of `size` parameters, cut into `partitions` that are exchanged through the `store`.
+
+        With topk compression, which needs a `topk_share`, partitions are cut at multiples of `BLOCK` values. If
+        `blocks` are given, only those are read, and the store is not listed.
+        """
         if not re.fullmatch(r"[\w.-]{1,80}", str(id)):
             raise InputError(f"id is {id!r}. Use up to 80 letters, digits, dots, dashes and underscores.")
         # topk needs the error feedback that only a run has.

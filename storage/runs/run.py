@@ -155,7 +155,8 @@ class Run(RunHistory):
         """Delete the blocks of committed rounds that are no longer needed, leftovers of a crash included.
 
         The newest checkpoints stay, with an older one to fall back on, the best epoch's weights and the frozen tensors.
-        Block names start with their round, so those of rounds still under way sort after `first_open`.
+        Once the model is saved, the last checkpoint is enough to go on from. Block names start with their round, so
+        those of rounds still under way sort after `first_open`.
         """
         round_ends = self.round_ends
         if not round_ends:
@@ -193,10 +194,10 @@ def _fallback_among(checkpoints: Sequence[RunCheckpoint]) -> list[RunCheckpoint]
 def open_run(config: Config, prepared: Mapping[str, str], model: Mapping[str, Any], refit_of: str | None = None) -> Run:
     """Open the run that this config and the fingerprints of its prepared data name, however far it has got.
 
-    The limits (`patience`, `max_minutes` and mostly `max_epochs`) are no part of its identity, so that raising them
-    goes on with the same run. Only if they were lowered past what it can still save do they name a run of their own.
-    Keys at their defaults are no part of it either, so that a release which adds a key still finds the runs of the one
-    before.
+    The limits `patience`, `max_minutes` and `max_epochs` are no part of its identity, so that raising them goes on with
+    the same run. But `max_epochs` is, if the learning rate depends on it, through the schedule or a module's own rate
+    (`has_rate`). Limits that were lowered, so that their best epoch has already been deleted, name a run of their own.
+    Keys at their defaults are left out too, so that a release which adds a key still finds the runs of the one before.
     """
     ends_at_max_epochs = config.training.schedule.ends_at_max_epochs or model.get("has_rate")
     limits = {"patience", "max_minutes"}

@@ -93,7 +93,8 @@ class RunCheckpoint(Record):
     def with_states(self, changed: Mapping[int, StateAddress]) -> "RunCheckpoint":
         """Return a copy in which the `changed` replicas have new states.
 
-        A round that several replicas must train again is listed once, with the marks of them all.
+        A state's `replays` are the rounds that must be trained again to rebuild it. Each such round is listed once,
+        with the `marks` of all its replicas, which are the hashes of their gradients.
         """
         states = [changed.get(replica) or self.state_of(replica) for replica in range(len(self.replica_states))]
         replays: dict[int, PastRound] = {}
@@ -241,7 +242,11 @@ def open_log(run: Store) -> RunLog:
 
 
 def standing_entries(log: RunLog) -> StandingEntries:
-    """Apply the log's rewinds, and stop at a damaged entry that no rewind has passed."""
+    """Return the log's entries that still count, by number, and the first damaged one that is not yet undone.
+
+    A rewind drops the entries from its `to` on. Those after a damaged entry are ignored, until a rewind goes back to it
+    or further.
+    """
     standing: dict[int, Entry] = {}
     broken: BrokenEntry | None = None
     for number, entry in enumerate(log.entries):

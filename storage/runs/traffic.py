@@ -47,7 +47,7 @@ class Traffic:
 
 
 def round_traffic(config: Config, weight_bytes: int, state_bytes: int, workers: int) -> Traffic:
-    """Estimate the mean traffic of a full round with no fault.
+    """Estimate the mean requests and bytes to and from the store, for a full round with no fault.
 
     It assumes that the workers hold the prepared data and have room for the states. `state_bytes` is one replica's
     optimizer state. With allreduce, the gradients are left out.
@@ -58,11 +58,14 @@ def round_traffic(config: Config, weight_bytes: int, state_bytes: int, workers: 
     state = (1, state_bytes)
     commit = Traffic(writes=1, others=1)
     receipt = _written(1, 0)
+    # With allreduce, only the checkpoint goes through the store.
     if parallel.mode.dispatch is Dispatch.EACH_STEP:
         return _read(*weights) * workers + _written(*weights) + _written(parallel.replicas, state_bytes) + commit
     gradient = parallel.partitions, weight_bytes * _share_sent(parallel, parallel.topk_share)
+    # `shard` is the traffic for each replica's shard, and `reduce` that for each update of the global weights.
     shard = _written(*gradient) + _read(*gradient) + Traffic(others=1) + receipt
     reduce = _written(*weights)
+    # With topk, the workers read only the change in the weights, and what it leaves out is kept as a residual.
     if parallel.is_sparse:
         change = parallel.partitions, weight_bytes * _share_sent(parallel, DOWN_TO_UP * parallel.topk_share)
         residual = parallel.partitions, weight_bytes / 2
@@ -70,6 +73,7 @@ def round_traffic(config: Config, weight_bytes: int, state_bytes: int, workers: 
     else:
         readers = 1 if parallel.mode.dispatch is Dispatch.ON_ARRIVAL else workers
         reduce += _read(*weights) * readers
+    # Beside its optimizer state, a replica may keep its own weights, or what compression left out.
     has_private = parallel.mode.keeps_own_weights or parallel.feeds_errors_back
     saving = _written(*state)
     if has_private:
@@ -86,6 +90,7 @@ def round_traffic(config: Config, weight_bytes: int, state_bytes: int, workers: 
     if tensors := parallel.mode.outer_tensors:
         outer = parallel.partitions, tensors * weight_bytes
         reduce += _read(*outer) + _written(*outer)
+    # With async, a round is a single shard.
     if parallel.mode.dispatch is Dispatch.ON_ARRIVAL:
         return shard + reduce + commit
     return shard * parallel.replicas + reduce + commit

@@ -68,7 +68,11 @@ class _Keeper:
         self._last_failure = ""
 
     def resize(self, request: SizeRequest) -> Delay:
-        """Bring the cluster to the size that was requested, and say what holds that up."""
+        """Bring the cluster to the size that was requested, and say what holds that up.
+
+        Only a SpecCluster, such as a job queue's, can let named workers go and tell of failed starts. Failed jobs are
+        dropped so that the next call submits others. After too many failed starts, the delay is marked as hopeless.
+        """
         cluster = self._cluster
         if not isinstance(cluster, SpecCluster):
             cluster.scale(request.workers)

@@ -22,7 +22,11 @@ _SHORTEST_SECRET = 6
 
 
 def options_for(factory: Callable[..., Any], compute: ComputeConfig, folder: Path) -> dict[str, Any]:
-    """Merge the user's options over shardfit's. The workers' keys and logs go into `folder`."""
+    """Build the arguments for the cluster class `factory`, with the user's options over shardfit's defaults.
+
+    A job queue's workers get one thread each, their keys and logs in `folder`, and on SLURM a GPU if the device is cuda
+    and none is asked for. Any other class gets only TLS keys and a dashboard address, if it accepts them.
+    """
     assert compute.cluster is not None
     given = compute.cluster.options
     if not _is_job_queue(factory):

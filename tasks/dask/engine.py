@@ -47,7 +47,12 @@ class DaskEngine:
         self._is_closed = False
 
     def run(self, work: Work[Job, Result], job: Job, worker: Worker | None, effort: Effort[Result] | None) -> Result:
-        """Run a job once on a free worker. If that worker is lost, raise an error that says how."""
+        """Run a job once, on `worker` if it is still there. If its worker is lost, raise an error that says how.
+
+        A job has a deadline only with `effort`, which gives the seconds of work that a result stands for, even if it
+        was merely fetched. Later deadlines for that `work` follow from those seconds, and grow after a miss. A worker
+        whose GPU fails is replaced.
+        """
         with self._open_pool().lending(worker) as member:
             deadline = self._deadlines.of(work) if effort else None
             started = time.monotonic()

@@ -49,7 +49,10 @@ class Inspection:
 
 
 def inspect_worker(config: EngineConfig, device: torch.device) -> Inspection:
-    """Describe the worker that this runs on. It leaves a file in the store, which the flow must find there."""
+    """Describe the worker that this runs on. It leaves a file in the store, which the flow must find there.
+
+    A worker of the run's own cluster is tuned for speed here. On a shared cluster, slow settings are only reported.
+    """
     probe = f"{PROBE}{uuid.uuid4().hex}"
     _shared_folder(config).write(probe, b"probe", durable=False)
     _shared_folder(config).read(probe)

@@ -65,11 +65,15 @@ class OwnCluster:
         return answer
 
     def plan(self, members: Collection[Member], demand: int) -> tuple[int, list[Member]]:
-        """Return how many workers to have for a `demand` of so many jobs at once, and the idle ones to let go."""
+        """Return how many workers to have for a `demand` of so many jobs at once, and the idle ones to let go.
+
+        The size follows the recent peak of the demand, and does not shrink while no worker is idle. Those that have
+        been idle longest go first.
+        """
         present = [each for each in members if not each.fate]
         idle = [each for each in present if each.is_usable and not each.is_busy]
         if not idle:
-            # The jobs that wait keep their place in the site's queue.
+            # Batch jobs that were submitted for further workers keep their place in the site's queue.
             demand = max(demand, self.size)
         size = self._size_for(demand)
         if size >= self.size:

@@ -96,7 +96,10 @@ class WorkerPool:
                 self._changed.notify_all()
 
     def _take(self, wanted: Worker | None) -> Member:
-        """Wait until the wanted worker is free, or any if none is wanted or it is gone, and mark it as busy."""
+        """Wait until the wanted worker is free, or any if none is wanted or it is gone, and mark it as busy.
+
+        If the wanted one `is_strict` and is gone, raise LinkError instead.
+        """
         preference = self._preference()
         with self._changed:
             while True:
@@ -225,9 +228,14 @@ class WorkerPool:
         own.resize(size, [each.name for each in spare])
 
     def _follow(self, address: str, keys: Security | None) -> None:
-        """Keep the members in step with the scheduler's workers, for as long as one connection to it lasts."""
+        """Keep the members in step with the scheduler's workers, for as long as one connection to it lasts.
+
+        A failure is raised if the pool has not yet opened for jobs. After that, all members count as lost and this
+        returns, so that the caller connects again.
+        """
         try:
             with connected(address, self._compute, keys) as client:
+                # The run's own cluster then ends by itself if the run can no longer close it.
                 if self._own:
                     close_when_idle(client, 60 * self._wait_minutes + _IDLE_SECONDS)
                 while not self._is_closed:
@@ -250,7 +258,11 @@ class WorkerPool:
             self._wake.wait(_POLL_SECONDS)
 
     def _update_members(self, client: Client, present: dict[str, dict[str, Any]]) -> None:
-        """Drop the workers that have left, add new ones, note heartbeats, and open the pool once it is ready."""
+        """Drop the workers that have left, add new ones, note heartbeats, and open the pool once it is ready.
+
+        A member's `fate` is set once it is given up. If its address is still listed long after that, it is added again
+        as a new worker. The pool opens for jobs once no inspection of a new worker is awaited.
+        """
         suited = self._with_wanted_resources(present)
         for address, member in list(self._members.items()):
             was_given_up_long_ago = member.fate and time.monotonic() - member.since > _ADDRESS_REUSE_SECONDS

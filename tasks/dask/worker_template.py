@@ -51,7 +51,11 @@ class _Template:
         return self._is_offered or (method != "forkserver" and self._is_ready(compute))
 
     def _is_ready(self, compute: ComputeConfig) -> bool:
-        """Start the template if none runs, and tell whether it was started by this process in this environment."""
+        """Start the template if none runs, and tell whether it was started by this process in this environment.
+
+        The template is multiprocessing's fork server, from which local workers are forked with their imports done.
+        Return False at once for settings or systems that cannot use it.
+        """
         # Only on Linux is it safe to fork after such imports, and CUDA does not survive a fork.
         if compute.engine != "dask" or compute.is_remote or compute.device == "cuda" or sys.platform != "linux":
             return False

@@ -64,10 +64,15 @@ class AllReduceResult:
 
 
 def train_by_allreduce(job: AllReduceJob, device: torch.device) -> AllReduceResult:
-    """Step this worker's replicas through the round, and store their part of the checkpoint."""
+    """Step this worker's replicas through the round, and store their part of the checkpoint.
+
+    The workers average their gradients at each step, over a link between them. The result has a report for each
+    replica, the kind of link that was used, and the stored blocks.
+    """
     spec = job.spec
     round_ = job.round
     parallel = spec.config.parallel
+    # On a shared cluster, the flow waits for this message before it submits the next worker's job.
     if spec.config.compute.address:
         job.mailbox.post(f"began-{job.rank}", b"")
     shards = [round_.shards[each] for each in job.replicas]

@@ -50,7 +50,11 @@ class Stored:
 
 
 def checkpoint_with(before: RunCheckpoint, parts: Sequence[Stored]) -> RunCheckpoint:
-    """Put the checkpoint after a round together, from what each worker wrote."""
+    """Put the checkpoint after a round together, from what each worker wrote.
+
+    The first worker's part has the weights. If it has a `share`, the round stored only a patch, with the changed rows
+    of embedding tables, which is added to the earlier patches. Otherwise the new blocks replace all of those.
+    """
     first = parts[0]
     by_replica = {replica: block for part in parts for replica, block in part.states.items()}
     # If the optimizer is not partitioned, all replicas have the first one's state.
@@ -121,6 +125,7 @@ class CheckpointKeeper:
                 for replica, updater in updaters.items()
                 if replica == 0 or updater.can_be_partitioned()
             }
+        # After a patch, keep the starting weights in memory, so that the next round reads only that patch.
         if share is not None and self._start is not None:
             key = self._weights_key(len(self._before.patches))
             resident.keep(self._spec.blocks, _WEIGHTS, key, self._round.number, {"weights": self._start})

@@ -44,7 +44,11 @@ def evaluate_jobs(spec: RunSpec, epoch: int, checkpoint: RunCheckpoint, split: s
 
 
 def evaluate_chunks(job: EvaluateJob, device: torch.device) -> Parts:
-    """Score the checkpoint's weights on the job's chunks."""
+    """Score the checkpoint's weights on the job's chunks, and raise DivergedError if the outputs are not finite.
+
+    The tallies are by half of the rows, False or True, or under None if the rows are not halved. One half of the dev
+    rows picks an epoch, and the other shows how much of its lead was luck.
+    """
     network = job.spec.network_on(device, job.checkpoint.module_state)
     if job.spec.config.parallel.mode.dispatch is Dispatch.EACH_STEP:
         # Under allreduce no other job would use weights that the worker kept.

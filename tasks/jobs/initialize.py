@@ -38,6 +38,7 @@ def initialize(spec: RunSpec, device: torch.device) -> FirstWeights:
         raise InputError(
             f"parallel.partitions is {parallel.partitions}, but the model has only {len(weights)} parameters. Lower it."
         )
+    # Both calls only check the config, so that a mistake shows before training starts.
     assign_parts(network, spec.config.training)
     _try_custom_losses(network.eval(), spec)
     checkpoint = RunCheckpoint(

@@ -276,7 +276,8 @@ _kept: list[_KeptLink] = []
 def open_link(seat: Seat, route: Route, device: torch.device) -> Iterator[tuple[Link, str]]:
     """Yield a link to the other workers, and the name of its route, such as gloo or store.
 
-    Connecting is slow, so the link of the round before is reused if all workers still have it.
+    Connecting is slow, so a gloo or shared memory link stays open after the round, and is reused if all workers still
+    have it.
     """
     if seat.size == 1:
         yield Alone(), "one worker"
@@ -333,7 +334,11 @@ def _close_kept() -> None:
 
 
 def _connect(seat: Seat, route: Route, device: torch.device, closing: ExitStack) -> tuple[Link, str]:
-    """Open the quickest link that `route` allows and that all workers can use."""
+    """Open the quickest link that `route` allows and that all workers can use.
+
+    That is NCCL, shared memory or gloo, in this order, or the store if the workers cannot reach each other. Return the
+    link and its route's name. `closing` will close it.
+    """
     gpus = _meet(seat, device)
     if gpus is None:
         if route != "auto":

@@ -71,7 +71,8 @@ def step_through(
     """Train a replica on a shard, from the global flat `weights` and its own `state`, without changing either.
 
     Return how far it moved from the weights, and its next state. Return None if it cannot keep to its `allowance` in
-    seconds. With compression, the state holds a residual: the part of earlier moves that was not sent yet.
+    seconds. With elastic averaging, it starts from its own weights in the state, and is pulled towards the global ones.
+    With compression, the state holds a residual: the part of earlier moves that was not sent yet.
     """
     parallel = spec.config.parallel
     start = state.private.get("weights", weights)

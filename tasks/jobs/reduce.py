@@ -74,7 +74,12 @@ def reduce_jobs(
 
 
 def reduce_partition(job: ReduceJob, device: torch.device) -> ReduceResult:
-    """Average a partition's gradients and store its next weights, on the CPU and a few gradients at a time."""
+    """Average a partition's gradients and store its next weights, on the CPU and a few gradients at a time.
+
+    The outer step turns the mean into new weights, its own next state, and with topk the `change` that workers can read
+    in place of the whole weights. With async, the shard started from older, `stale` weights, so its moves of buffers
+    are redone from the current ones.
+    """
     spec = job.spec
     partition = job.partition
     number = job.round.number

@@ -21,7 +21,10 @@ class StateKeeper:
     replica: int
 
     def on_this_worker(self, address: StateAddress) -> ReplicaState | None:
-        """Return the state at this address, if this worker has kept it."""
+        """Return the state at this address, if this worker has kept it.
+
+        An empty address means that the replica has not trained yet, and gives an empty state.
+        """
         if address == StateAddress():
             return ReplicaState({}, {})
         if (found := resident.find(self.spec.blocks, self._name, address.key(self.replica))) is None:
@@ -38,7 +41,11 @@ class StateKeeper:
         return resident.keep(self.spec.blocks, self._name, address.key(self.replica), self.round, tensors)
 
     def recover(self, address: StateAddress, device: torch.device) -> ReplicaState:
-        """Read the stored state, and train again the shards that it lacks."""
+        """Rebuild a replica's state that this worker lacks: read the stored one, and repeat the training since then.
+
+        States are not stored after every round, and `address.replays` lists the rounds since the last time. If an
+        earlier try of this round has stored the state, its receipt leads there and nothing is trained again.
+        """
         if address.replays:
             receipt = find_receipt(self.spec.blocks, self._receipt_name(address), StateReceipt)
             if receipt:

@@ -50,8 +50,9 @@ def take(run: Store, name: str, key: str) -> Tensors | None:
 def keep(run: Store, name: str, key: str, round_number: int, tensors: Tensors) -> bool:
     """Keep tensors in this worker's memory, in place of any under that name. Return whether there was room.
 
-    `key` identifies their content for `find` and `take`. The name's first word is their kind, and each kind may take
-    `MOST_BYTES`. Only other runs make way, since this run counts on what it has been told is kept.
+    `key` identifies their content for `find` and `take`. The name's first word is their kind, and a run's tensors of
+    one kind may take `MOST_BYTES`, though the first always fits. Apart from this run's stale tensors, only other runs'
+    are evicted, since it counts on what it has been told is kept.
     """
     new = _KeptTensors(key, round_number, tensors)
     with _lock:

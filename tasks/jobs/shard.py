@@ -105,8 +105,9 @@ def train_shard(job: ShardJob, device: torch.device) -> ShardResult | None:
 def _train(job: ShardJob, device: torch.device) -> ShardResult | None:
     """Train the shard and store its gradient. Return None if it ran late and gave up.
 
-    The replica's next state stays in this worker's memory. It is stored too if the job asks for that, if there is no
-    room, or if this worker did not have the state before it.
+    The replica's next state stays in this worker's memory. It is stored too with `Saving.LAST`, if there is no room, or
+    if this worker did not have the state before it. `Saving.FIRST` instead stores the state that it starts from, while
+    it trains. A state that is not stored is recorded as the last stored one and the rounds to train again.
     """
     spec = job.spec
     number = job.round.number
@@ -135,7 +136,11 @@ def _train(job: ShardJob, device: torch.device) -> ShardResult | None:
 
 
 def _past_round(job: ShardJob, gradients: tuple[Block, ...]) -> PastRound:
-    """Record what it takes to train this shard again, so that the replica's state can be rebuilt if it is lost."""
+    """Record what it takes to train this shard again, so that the replica's state can be rebuilt if it is lost.
+
+    `index` is the round's place in its epoch. The mark is a hash of the gradient, by which a worker can tell that the
+    state in its memory came from this very training.
+    """
     return PastRound(
         round=job.round.number,
         epoch=job.round.epoch,
