@@ -95,7 +95,11 @@ def export_onnx(model: Model | ConfigSource, output: str | os.PathLike[str], tas
 
 
 def _export_task(model: Model, task: str, runtime: Any) -> _Export:
-    """Export a built-in task, and try the file on made-up rows."""
+    """Export a built-in task, and try the file on made-up rows.
+
+    The result has the file's bytes, a description of its inputs and output, and the `gaps`: for each trial batch, how
+    far ONNX Runtime's output is from PyTorch's.
+    """
     graph = graph_of(model.network, task)
     probes = [_made_up_rows(graph.schema, size) for size in _TASK_PROBE_SIZES]
     content = _trace(graph, graph.feeds(probes[0]), [graph.output], list(graph.axes.values()))
@@ -108,7 +112,11 @@ def _export_task(model: Model, task: str, runtime: Any) -> _Export:
 
 
 def _export_module(model: ModuleModel, runtime: Any) -> _Export:
-    """Export a module of type torch, and try the file on made-up batches."""
+    """Export a module of type torch, and try the file on made-up batches.
+
+    The first batch is traced, and the others have other sizes, to show a size that got fixed in the graph. The result's
+    `gaps` are the relative differences between ONNX Runtime and PyTorch, for each batch and output.
+    """
     if model.origin.traits.batch is None:
         raise InputError(
             "The module's batches hold more than tensors and text, which ONNX cannot take. Collate into those."

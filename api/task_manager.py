@@ -245,7 +245,10 @@ class TaskManager:
 
     @cached_property
     def _jobs(self) -> dict[str, PrepareJob]:
-        """The job that prepared each task's data. The first use runs them."""
+        """The job that prepared each task's data. The first use runs them.
+
+        SQL queries and Delta tables are first saved as snapshot files, which are held while the jobs read them.
+        """
         with store_credentials(self.config):
             inline = with_delta_queries(self._inline_config)
         if not inline.queries():

@@ -113,7 +113,11 @@ class Settings:
 
 
 def override_reading(read: ReadConfig, overrides: Sequence[str], *, is_sentences: bool = False) -> ReadConfig:
-    """Apply overrides of the form `delimiter=VALUE` to the settings for reading."""
+    """Apply overrides of the form `delimiter=VALUE` to the settings for reading.
+
+    With format=lines, the inherited keys that only tables use are dropped. A key that the format has no use for is
+    refused, and `is_sentences` says that the files hold tagged sentences.
+    """
 
     def parse(text: str, origin: str) -> Any:
         """Read a list, a mapping or null as YAML, and any other value as plain text, with escaped tabs restored."""

@@ -294,7 +294,11 @@ def _kind_of(tasks: dict[str, TaskConfig]) -> ModelKind:
 
 
 def _check_floors(task: str, floors: dict[str, float], tasks: dict[str, TaskConfig], directions: Directions) -> None:
-    """Refuse floors for an unknown task or metric, and those that no model could reach."""
+    """Check one task's floors, which are the worst scores with which a model may be promoted, by metric.
+
+    Refuse an unknown task or metric, and a floor above 1 where 1 is the best. A metric of the user's module needs only
+    a known direction.
+    """
     if task not in tasks:
         raise ValueError(f"floors names {task!r}, which is no task.{did_you_mean(task, tasks)} Name a task")
     if _kind_of(tasks).has_custom_metrics:
@@ -340,7 +344,11 @@ def _refuse_idle_encoder_keys(encoder: EncoderConfig, tasks: dict[str, TaskConfi
 def _with_training_defaults(
     training: TrainingConfig, model: ModelConfig, tasks: dict[str, TaskConfig]
 ) -> TrainingConfig:
-    """Fill in the defaults of a module, a pretrained encoder, an ensemble or text."""
+    """Fill in the training defaults that suit the model, by the first of these cases that applies.
+
+    The cases are the user's own module (type torch), a pretrained encoder, an ensemble, a plain network for tables,
+    which keeps the fields' defaults, and the built-in encoder for text.
+    """
     kind = _kind_of(tasks)
     # A total batch size takes the place of any default for one replica.
     batch_default = {"batch_size": None} if training.total_batch_size else {}
@@ -362,7 +370,9 @@ def _with_training_defaults(
 def _with_members(model: ModelConfig, tasks: dict[str, TaskConfig]) -> ModelConfig:
     """Choose between an ensemble and a plain network, and fill in an ensemble's defaults.
 
-    A stored model that lacks `members` is a plain network, so this default cannot be the field's.
+    `members` is the ensemble's size. Tasks that are all on tables get one, unless the config sets a factory, a
+    pretrained encoder or `hidden`. A stored model that lacks `members` is a plain network, so this default cannot be
+    the field's.
     """
     non_tables = [name for name, task in tasks.items() if not task.kind.inputs.is_table]
     if model.members and non_tables:

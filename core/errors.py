@@ -149,7 +149,10 @@ def _shortened(value: str) -> str:
 
 @contextmanager
 def blaming(fault: str, fix: str) -> Iterator[None]:
-    """Turn an exception of the user's code into an `InputError` that states the `fault` and the `fix`."""
+    """Turn an exception of the user's code into an `InputError` that states the `fault` and the `fix`.
+
+    shardfit's own errors pass unchanged, as do a lack of memory and PyTorch's lack of a deterministic kernel.
+    """
     try:
         yield
     except (ShardfitError, MemoryError):

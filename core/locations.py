@@ -34,9 +34,10 @@ def is_local(location: str) -> bool:
 
 
 def redacted(text: str, url: str = "") -> str:
-    """Hide the parts of any URL in `text` that can hold credentials, and every piece of those of `url`.
+    """Replace the user, the password and the query of each URL in `text` by ***.
 
-    A library's error may quote such a piece, as the name of a bucket or a host.
+    If `url` is given, its password and query values are also hidden wherever they stand alone, whole or in pieces. A
+    library's error may quote such a piece, as the name of a bucket or a host.
     """
     # Only of `url` is it known where it ends, even if it has spaces.
     parts = text.split(url) if "://" in url else [text]

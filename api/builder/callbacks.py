@@ -70,7 +70,11 @@ class BatchEndCaller:
         self._tally: Tally | None = None
 
     def call_for_round(self, epoch: int, records: Sequence[Sequence[StepRecord]], rows_per_second: float) -> None:
-        """Call back for each batch of a round. `records` has each replica's steps."""
+        """Call the batch-end callbacks once for each batch of a finished round, with the epoch's metrics so far.
+
+        A round is the training between two reports from the workers. `records` has each replica's steps in it, and the
+        replicas' nth steps together count as one batch.
+        """
         if epoch != self._epoch:
             self._start_epoch(epoch)
         # A replica that took fewer steps than the others has no part in the last batches.

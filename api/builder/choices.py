@@ -52,7 +52,11 @@ class Choices:
         return "training.parts" in self.settings.get("set_optimizer", {})
 
     def config(self, temporary_store: str = ".") -> Config:
-        """Make a checked config of the settings. An error names the setters behind its keys."""
+        """Make a checked config of the settings. An error names the setters behind its keys.
+
+        The defaults here give way to the setters, and those to set_config. `temporary_store` is the store if none was
+        set, which is refused for a cluster, since its workers could not reach it.
+        """
         kvstore = self.kvstore_object or self.kvstore
         from_set_config = self.settings.get("set_config", {})
         by_setter = {"set_kvstore": kvstore.settings, **self.settings}
@@ -93,7 +97,11 @@ class Choices:
         return replace(self, begin_epoch=epoch, num_epoch=end)
 
     def monitored_metrics(self, config: Config) -> Mapping[str, Metric | None]:
-        """Return the chosen metrics, and any other that picks the best epoch."""
+        """Return the chosen metrics by name, with training.monitor's added if a metric picks the best epoch.
+
+        None in place of a function stands for the built-in metric of that name. A monitor must be built in and needs
+        eval data, and a patience without a monitor is refused.
+        """
         monitor = config.training.monitor
         from_set_config = self.settings.get("set_config", {})
         if monitor == LAST_EPOCH and "training.patience" in from_set_config:

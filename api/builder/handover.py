@@ -39,10 +39,11 @@ def hand_over(
     weights: Mapping[str, Tensor],
     data: Mapping[str, Arrays],
 ) -> tuple[Config, GivenModule]:
-    """Turn the builder's module and arrays into what the train flow takes: a task of type torch.
+    """Turn the builder's module and arrays into a task of type torch, and return the train flow's config and module.
 
-    That stores the data and the weights, and chooses the loss and metrics, with neither Prefect nor a worker. Returns
-    the config, pointed at the stored data, and the module as the flow takes it.
+    It writes the data and weights to the store, and chooses the loss and metrics by trying the module on a few rows,
+    with neither Prefect nor a worker. A Dataset that draws random numbers counts as augmented, and is pickled for the
+    workers to run. Any other must give the same rows when it is read again.
     """
     check_places(config, has_files=False)
     folder = Store(config.store) / config.name / "arrays"
@@ -115,7 +116,11 @@ def _require_same_rows(arrays: Arrays) -> None:
 
 
 def _with_files(config: Config, folder: Store, stored: Mapping[str, StoredArrays]) -> Config:
-    """Point the config's task at the stored arrays."""
+    """Return the config with its task pointed at the stored arrays, and a cache that is large enough for them.
+
+    Only an augmented Dataset (one that `draws` random numbers) needs loader processes. Without one, compute.loaders
+    becomes 0, and a value that the user set is refused.
+    """
     compute = config.compute
     is_augmented = stored["train"].draws
     if "loaders" in compute.changed_keys() and not is_augmented:

@@ -141,7 +141,11 @@ def _for_kubernetes(config: Config, config_file: str) -> _PoolSetup:
 
 
 def _in_containers(config: Config, config_file: str, for_training: Mapping[str, Any]) -> _PoolSetup:
-    """Return what Docker and Kubernetes share: the image, its files and the place for predictions."""
+    """Return what Docker and Kubernetes share: the image, its files and the place for predictions.
+
+    `for_training` has the Prefect job variables that only the training deployments get. A config with local files or a
+    local store is refused.
+    """
     _require_remote_places(config, config_file)
     python = ".".join(platform.python_version_tuple()[:2])
     # Without a local suffix such as +cpu, which PyPI does not have.

@@ -98,7 +98,11 @@ def show_runs(path: Path, settings: Sequence[str], *, as_json: bool) -> None:
 
 
 def approve_challenger(path: Path, settings: Sequence[str]) -> None:
-    """Promote the challenger that was held, or accept the last night's data and retrain on it."""
+    """Promote the new model that waits for approval, or accept the data that stopped the last retraining run.
+
+    In the second case `approve` returns None, since the data checks stopped that run before it trained. So a retraining
+    run starts here.
+    """
     from shardfit.flows.retraining.approval import approve
 
     with _open_registry(path, settings) as (config, registry):
@@ -128,7 +132,11 @@ def roll_back(path: Path, settings: Sequence[str], version: int | None) -> None:
 
 
 def write_report(source: str, settings: Sequence[str], run_name: str | None, output: str | None) -> None:
-    """Write the report of a version or a run, or of the nights so far if none has trained."""
+    """Write the HTML report of a version (CONFIG@3 in `source`), of the run `run_name`, or else of the latest run.
+
+    A night is one scheduled retraining, and `trouble` is the last one if it stopped or failed. If there is trouble and
+    no run has finished an epoch, the page lists the nights instead.
+    """
     from shardfit.reports.page import render_nights, render_report
 
     path, number = split_version(source)
@@ -167,7 +175,11 @@ def _open_registry(source: ConfigSource, settings: Sequence[str]) -> Iterator[tu
 
 
 def _find_run(home: Store, name: str | None) -> RunHistory:
-    """Find the run whose name starts with `name`, or else the last one that has something to show."""
+    """Find the one run whose name starts with `name`, or with no name the run to report on by default.
+
+    That is the last that has finished an epoch and is no discarded tuning trial, or failing that the last of all. If it
+    is a refit, which trains again with the dev rows included, the run that it refits is returned.
+    """
     runs = runs_in(home)
     if not runs:
         raise InputError(f"{home} holds no run yet. Run `shardfit train` or `shardfit retrain` first.")
@@ -184,7 +196,12 @@ def _find_run(home: Store, name: str | None) -> RunHistory:
 
 
 def _describe_run(run: RunHistory, registry: Registry) -> dict[str, Any]:
-    """Describe a run as `runs --json` prints it."""
+    """Describe a run as `runs --json` prints it.
+
+    Its state is the decision on promoting it, or else the outcome of its night (one scheduled retraining) if that ended
+    with no decision, or else how far its training got. A refit, which trains a run again with the dev rows included, is
+    `refitted` once it is saved, however its night ended.
+    """
     epoch = run.chosen_epoch
     decision = registry.decision_on(run.name, epoch) if run.is_saved else None
     # A refit belongs to the night of the run that it refits.

@@ -59,7 +59,11 @@ def launch_tuning(path: Path, settings: Sequence[str], *, as_json: bool, verbose
 def launch_retraining(
     path: Path, settings: Sequence[str], waivers: Mapping[str, bool], *, as_json: bool, verbose: bool
 ) -> None:
-    """Retrain, and show how the rows have changed, both models' scores and the decision."""
+    """Retrain, and show how the rows have changed, both models' scores and the decision.
+
+    The champion is the model in use, and the challenger the one just trained. `waivers` are the flow's flags
+    ignore_champion and accept_data.
+    """
     config = load_config(path, settings)
     with _checked_and_running("retrain", config, verbose, check_places) as retrain:
         result: RetrainResult = retrain(str(path), settings, **waivers)
@@ -152,7 +156,11 @@ def _choose_log(verbose: bool) -> None:
 
 @contextmanager
 def _checked_and_running(flow: str, config: Config, verbose: bool, check: Callable[[Config], object]) -> Iterator[Any]:
-    """Run a quick `check` of the config, start the workers early, and then yield the flow of that name."""
+    """Run a quick `check` of the config, start the workers early, and then yield the flow of that name.
+
+    The process that workers are forked from starts before the slow imports, so that the two overlap. For train, the
+    data also begins to be prepared in a fork (`head_start`), and the flow does whatever is left.
+    """
     _choose_log(verbose)
     with ExitStack() as stack:
         with store_credentials(config):
@@ -169,7 +177,8 @@ def _checked_and_running(flow: str, config: Config, verbose: bool, check: Callab
 def _running(name: str, resumes: str, verbose: bool) -> Iterator[Any]:
     """Import and yield the flow of that name, and show its progress.
 
-    If it is stopped, say where the same command `resumes`.
+    If it is stopped or cancelled, say that the same command goes on. `resumes` ends that sentence, with where it goes
+    on from.
     """
     with waiting("Starting"), importing_for_good():
         from shardfit.flows.runtime.hosting import settle_on_a_server

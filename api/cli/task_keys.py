@@ -36,7 +36,11 @@ class FileSurvey:
 
     @classmethod
     def of(cls, name: str, task: TaskConfig) -> Self:
-        """Survey all rows of the task's training files."""
+        """Summarize the target and each input column over all rows of the task's training files.
+
+        Columns of lists or structs are set aside as `nested`. The target `has_amounts` if its numbers have fractions,
+        or are too many to be numbered classes.
+        """
         files = find_task_files(name, task)
         target = ColumnSummary(str(task.target))
         inputs = {column: ColumnSummary(column) for column in files.columns if column in files.inputs}
@@ -70,7 +74,11 @@ class FileSurvey:
         return [each.name for each in dates if len(each.words.counts) + len(each.some_numbers) > 1]
 
     def needed_keys(self) -> dict[str, Any]:
-        """Give the keys without which training would refuse the file, where the file leaves no doubt about them."""
+        """Return the task's keys without which training would refuse the file, where the file leaves no doubt.
+
+        They are read.missing for words such as tbd among numbers, drop_unlabelled for rows with no target, and ignore
+        for columns of lists or structs.
+        """
         keys: dict[str, Any] = {}
         target = self.target
         is_regression = self.task_type == "regression"

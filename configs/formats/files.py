@@ -23,7 +23,10 @@ _WRITTEN_VALUE = re.compile(r"""#.*|((?![\s\]}])(?:"[^"\n]*"|'[^'\n]*'|[^,\n])++
 
 
 def read_text(path: Path) -> str:
-    """Read a config file's text, and refuse one that is too large."""
+    """Read a config file's text, and refuse one with too many bytes or too many values.
+
+    The values are counted roughly, by a pattern that fits every format.
+    """
     try:
         with path.open("rb") as file:
             content = file.read(LARGEST_CONFIG + 1)
@@ -88,7 +91,10 @@ class SizeCounter:
         self._characters = 0
 
     def add(self, settings: object) -> None:
-        """Count these settings, a level of nesting at a time."""
+        """Add the settings' values and characters to the running totals, and refuse too many or too deep a nesting.
+
+        It goes a level at a time, so a value that is referred to often counts each time, and a cycle ends as too deep.
+        """
         level = [_unwrapped(settings)]
         for _ in range(DEEPEST_CONFIG):
             groups = [each for each in level if isinstance(each, Mapping | list)]

@@ -109,7 +109,11 @@ def _take_tasks(path: Path, unused: dict[str, Any]) -> dict[str, dict[str, Any]]
 
 
 def _take_layers(unused: dict[str, Any]) -> dict[str, Any]:
-    """Translate the keys of the encoder's layers, and take them out of `unused`."""
+    """Translate clulab's keys for embeddings, RNN layers and dropout, and take them out of `unused`.
+
+    A size of -1 turns a feature off there, and keeps our default. Where one of our settings stands for all layers, the
+    first value wins, and keys that differ stay in `unused`.
+    """
     encoder: dict[str, Any] = {"character_state": 16}
     for key, value in _take_renamed(unused, "mtl.layers.initial.", _EMBEDDING_KEYS).items():
         if value != _OFF:

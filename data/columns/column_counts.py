@@ -87,7 +87,11 @@ class ColumnCounts:
     is_masked: bool = False
 
     def add(self, cells: Cells, zone: str | None = None, order: DateOrder | None = None) -> None:
-        """Count a block's cells. `zone` is that of the column's type, if any, and `order` the one in read.dates."""
+        """Count a block's cells as blanks, numbers and words, and note how they are written.
+
+        A word is any other text, and those with a digit are also tried as dates, durations and numbers with a unit.
+        `zone` is the time zone of the column's type, if any, and `order` is read.dates.
+        """
         numbers = cells.likely_numbers
         self.rows += len(numbers)
         self.blanks += cells.values.null_count
@@ -160,7 +164,11 @@ class ColumnCounts:
         self.suffixes.add(suffixes.take(np.flatnonzero(is_number).repeat(counts[is_number])))
 
     def _add_marks(self, text: pa.Array, numbers: ParsedNumbers, counts: NDArray[np.int64]) -> None:
-        """Count the decimal marks, thousands signs and currencies of distinct texts."""
+        """Count the decimal marks, currencies and percent signs of distinct texts, each of which fills `counts` rows.
+
+        `met` collects the signs that could be a decimal mark or group thousands, as in 1.234. `groupings` collects
+        those that can only group thousands, as the point in 1.234,5.
+        """
         self.marks += Evidence.of(numbers.by_mark, counts)
         self.met |= numbers.in_doubt.keys()
         self.units += Counter({unit: int(counts[where].sum()) for unit, where in numbers.units.items()})
@@ -180,7 +188,12 @@ class ColumnCounts:
     def _add_times(
         self, distinct: pa.Array, counts: NDArray[np.int64], zone: str | None, order: DateOrder | None
     ) -> None:
-        """Count the distinct words that are durations or dates, with the dates' orders, years and zones."""
+        """Count the distinct words that are durations or dates, with the dates' orders, years and zones.
+
+        `clocks` counts the durations by form, such as 59:30 or 1:02:03, and under "date" those that are dates too.
+        `orders` is the evidence on whether day or month comes first, and `dotted` the same for dates with dots.
+        `three_pairs` keeps dates such as 24-01-31, whose year may be at either end.
+        """
         texts = DateTexts(distinct)
         is_duration = ~np.isnan(parse_durations(distinct))
         self.durations += int(counts[is_duration].sum())

@@ -92,7 +92,10 @@ class DataWarnings:
             raise NoRowsError(f"{self._first_file} has no rows of data. Add some.")
 
     def add_file(self, file: Table, remarks: FileRemarks) -> None:
-        """Add the counts and notes from a file's earlier conversion, as if its rows had been read here."""
+        """Add the counts and notes from a file's earlier conversion, as if its rows had been read here.
+
+        `remarks.rows` counts only labelled rows, so a file is empty only if it has no unlabelled ones either.
+        """
         self._first_file = self._first_file or str(file)
         if remarks.rows:
             self._has_rows = True

@@ -16,7 +16,11 @@ _SAMPLED_CHARACTERS = 300
 
 
 def is_read_as_text(column: ColumnSummary, task: TaskConfig) -> bool:
-    """Say whether the task lists a column as text or, with no such list, it holds phrases that rarely repeat."""
+    """Say whether a column is read as free text: by the task's `text` list if it has one, and else by its values.
+
+    Such a column's values repeat so rarely that it would otherwise be ignored, and enough of a sample are phrases. A
+    column that the task names as categorical or as its time is never taken for text.
+    """
     if task.text_columns is not None:
         return column.name in task.text_columns
     if column.name in (*task.categorical, task.time_column):

@@ -69,7 +69,10 @@ class LabelListLayout(Layout):
         return pa.array(distinct_labels, pa.list_(pa.string())).take(cells.indices)
 
     def _meanings(self, found: list[str]) -> dict[str, tuple[str, str]]:
-        """Map each text that stands for a label to that label's canonical form and its spelling."""
+        """Map each text to the canonical form and the spelling of the label that it stands for after read.labels.
+
+        Spellings of one label share a canonical form. Texts that are empty or in read.missing are left out.
+        """
         read = self.settings.read
         written = composed(pc.utf8_trim_whitespace(pa.array(found, pa.string())))
         pairs = zip(written.to_pylist(), canonical(written).to_pylist(), strict=True)
@@ -83,7 +86,10 @@ class LabelListLayout(Layout):
 
 
 def _members(cell: str, separators: Sequence[str]) -> list[str] | None:
-    """Split a cell into its labels. Return None if it begins as a list, and is none."""
+    """Split a cell into its labels: as a list in brackets if it opens like one, and else at the separators.
+
+    Return None if it opens like a list but is malformed.
+    """
     if not _OPENING.match(cell):
         return re.split("|".join(map(re.escape, separators)), cell)
     cell = cell.removeprefix("set")

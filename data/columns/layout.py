@@ -97,7 +97,10 @@ class Layout:
         return [*self.numbers, *self.categories, *self.converted_texts]
 
     def with_labels(self, rows: Rows) -> Rows:
-        """Return the rows that have a target. Unless the others may be dropped, the first of them is an error."""
+        """Return the rows that have a target. A row without one is an error, unless the task sets drop_unlabelled.
+
+        Where the labels are numbers, a word such as NA counts as no target. Among named classes it may be a class.
+        """
         cells = read_cells(rows, self.target_column, self.settings.read, self.known.get(TARGET, ()))
         blank = cells.is_gap if self.labels_are_numbers else cells.is_blank
         if blank.any() and not self.settings.drop_unlabelled:
@@ -146,8 +149,9 @@ class Layout:
     def _text(self, rows: Rows, name: str, known_as: str) -> pa.Array:
         """Read a column of categories or labels as text. `known_as` is the key of its values in `known`.
 
-        Values stay as they are written, except that a code gets back its leading zeros, and that numbers which training
-        met in several notations are written in one.
+        Values stay as they are written, except that a code gets back its leading zeros. A column in `forms_by_name`
+        holds numbers that training met in several notations, such as 1,5 and 1.5, so those are parsed and written in
+        one.
         """
         known = self.known.get(known_as, ())
         if name not in self.readings.forms_by_name:
@@ -270,7 +274,9 @@ def _as_lists(column: pa.ChunkedArray) -> pa.Array:
 def layout_of(schema: TaskSchema, settings: TaskSettings) -> Layout:
     """Build the `Layout` that converts a trained task's rows: which columns are numbers, categories or text.
 
-    The columns, levels and limits come from `schema`. The reading `settings` may differ from those of training.
+    The columns, levels and limits come from `schema`. The reading `settings` may differ from those of training. If the
+    two labels are words such as no and yes, `truths` has them as (false, true), so that other spellings are read as
+    these.
     """
     features = schema.features
     numbers = []

@@ -24,9 +24,10 @@ class Memo:
         convert: Callable[[], pa.Array],
         only: Callable[[Any], bool] = lambda _: True,
     ) -> pa.Array:
-        """Return what `convert` gives for the column, from the cache if it has a few rows and no new value.
+        """Return what `convert` gives for the column, from a cache by value if the column is short and all are known.
 
-        Only the values that pass `only` are remembered.
+        This speeds up small requests, and a long column skips the cache. Of the new values, None is remembered, and the
+        short ones that pass `only`. A full cache is emptied.
         """
         if not 0 < len(column) <= _FEW_ROWS or column.type.id not in _KINDS:
             return convert()

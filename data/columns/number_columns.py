@@ -50,7 +50,11 @@ class NumberColumns:
         self.infinite = Counter[str]()
 
     def matrix(self, names: Sequence[str]) -> Matrix:
-        """Read these columns, with NaN for a value that is missing or infinite."""
+        """Read these columns as a matrix of floats, with NaN for a value that is missing or infinite.
+
+        Columns that are stored as numbers are copied in bulk. Dates, durations, percentages, booleans and text are read
+        one by one. If the rows `stand_alone`, each one's decimal mark and date order is judged without the others.
+        """
         if self._rows.stand_alone:
             return self._matrix_by_row(names)
         times = self._times(names)
@@ -130,7 +134,11 @@ class NumberColumns:
         return cells.numbers
 
     def _number(self, name: str) -> Floats:
-        """Read a column of numbers: by a quick cast where that is sure to be right, and else by parsing it."""
+        """Read a column of numbers: by a quick cast where that is sure to be right, and else by parsing it.
+
+        Text is cast only if a point is known to be the decimal mark, and the results lie within the model's limits.
+        Percentages are always parsed, as is everything once read.missing is set.
+        """
         if self._read.missing or self._readings.form_of(name).unit == "%":
             return self._parsed_numbers(name)
         column = self._rows.table[name]
@@ -161,7 +169,11 @@ class NumberColumns:
         return np.asarray(truths.to_numpy(), np.float64)
 
     def _parsed_numbers(self, name: str, *, is_boolean: bool = False) -> Floats:
-        """Read a column in any notation. Refuse what is no number, and count and drop what is infinite."""
+        """Parse a column of numbers in any notation, and refuse a value that is no number.
+
+        An infinite or huge value becomes NaN, and is counted in `infinite`. With `is_boolean`, words such as yes and no
+        are read as 1 and 0.
+        """
         cells = read_cells(self._rows, name, self._read)
         numbers = cells.numbers
         unread = cells.is_word
@@ -178,7 +190,11 @@ class NumberColumns:
         return numbers
 
     def _duration(self, name: str) -> Floats:
-        """Read a column of durations or times of day, in seconds."""
+        """Read a column of durations or times of day, in seconds.
+
+        Any other value that is not missing is refused. A value such as 59:30 is read as hours and minutes, but is
+        refused if that makes it far longer than training's, since minutes and seconds may be meant.
+        """
         cells = read_cells(self._rows, name, self._read)
         seconds = np.full(len(cells.numbers), np.nan)
         if cells.texts:
@@ -235,7 +251,12 @@ class NumberColumns:
         return seconds
 
     def _seconds_of_texts(self, column: DateColumn, cells: Cells, texts: Texts) -> Floats:
-        """Read written dates, and refuse those whose year or zone is in doubt."""
+        """Convert written dates to seconds since 1970 in the column's time zone, with NaN for a text that is no date.
+
+        The order of day and month comes from read.dates, or else from the file and training. Two kinds are refused: a
+        date such as 24-01-31 that fits training better with its year first, and one with a UTC offset where the column
+        has no zone.
+        """
         read = self._read
         notation = self._rows.notation
         dates = DateTexts(texts.distinct)
@@ -275,7 +296,12 @@ class NumberColumns:
         return "no date", fix
 
     def _may_start_with_years(self, column: DateColumn, texts: Texts, clock: Floats, dates: DateTexts) -> Flags:
-        """Flag the dates such as 24-01-31 that fit training's range better with the year first."""
+        """Flag the dates such as 24-01-31 that fit training's range better with the year first.
+
+        `clock` has their seconds as read with the year last, and `other` with it first. A date is flagged if only
+        `other` lies within the model's limits. If nothing shows that years come last, it is also flagged if it has
+        hyphens and `other` is nearer to the middle of the limits.
+        """
         low, high = self._limits[column.parts[0]]
         other = dates.clock("year_first", "year_first", self._read.first_year or column.first_year)[texts.codes]
         middle = (low + high) / 2
@@ -334,7 +360,12 @@ class NumberColumns:
         return np.asarray(may_fit[texts.codes] & ((cells.numbers < low) | (cells.numbers > high)))
 
     def _require_unit(self, name: str, cells: Cells, fix: str) -> None:
-        """Refuse a number in another unit than training's, and a bare one that cannot be a percentage."""
+        """Refuse a number in another unit than training's, or one that lacks its % sign in a column of percentages.
+
+        If training had no unit, one currency is allowed, or any if rows are judged one by one (`is_by_row`). A number
+        without % passes as a fraction if it is small enough. But among texts that have the sign, and are judged
+        together, only 0 may lack it.
+        """
         form = self._readings.form_of(name)
         texts = cells.texts
         units = {}

@@ -13,9 +13,11 @@ _LEAST_SHARE = 0.05
 def with_number_forms(
     readings: Readings, numbers: Sequence[ColumnSummary], categories: Sequence[ColumnSummary]
 ) -> Readings:
-    """Add the columns' decimal marks and units to the readings.
+    """Return the readings with the default decimal mark, and a form for each column that departs from it.
 
-    Categories keep their spelling, and get a form only if they are numbers that spelling would mix up.
+    A form records a column's decimal mark, thousands signs and unit. The default is the mark that all columns with
+    trusted evidence agree on, and else a point. A column of categories gets a form only if it holds numbers with both
+    marks, so that 1,5 and 1.5 become one category.
     """
     # A stray comma must not speak for other columns, unless semicolons back it up.
     trusted = [each for each in numbers if each.marks.is_plain or each.marks.choice == "." or ";" in each.delimiters]
@@ -38,7 +40,8 @@ def with_number_forms(
 def _number_form(column: ColumnSummary, usual: Mark | None) -> NumberForm:
     """Describe how a column writes its numbers: its decimal mark, unit and suffix.
 
-    `usual` is the decimal mark that the other columns agree on.
+    `usual` is the decimal mark that the other columns agree on. The unit is the commonest currency or %, and the suffix
+    a word such as kg. `met` has the signs seen before a last group of three digits, as in 1.234.
     """
     decimal = _decimal_mark(column, usual)
     met = column.met | column.groupings
@@ -55,7 +58,12 @@ def _number_form(column: ColumnSummary, usual: Mark | None) -> NumberForm:
 
 
 def _decimal_mark(column: ColumnSummary, usual: Mark | None) -> Mark | Literal["unsure"]:
-    """Settle a column's decimal mark. `usual` is the one that the other columns agree on."""
+    """Settle a column's decimal mark, or return "unsure" if the evidence conflicts or is too weak.
+
+    `marks` counts the values that only one mark can read, such as 0,5, and these decide first. `met` has the signs in
+    values with two readings, such as 1.234. With only those, `usual` decides, which is the mark that the other columns
+    agree on. Semicolons between a file's fields hint at a decimal comma.
+    """
     marks = column.marks
     has_semicolons = ";" in column.delimiters
     if len(marks.rows) > 1:

@@ -30,9 +30,11 @@ class _Column(NamedTuple):
 
 
 def alike_rows(rows: Rows, names: Sequence[str], read: ReadConfig) -> list[tuple[Notation, Flags]]:
-    """Sort the rows into the few groups whose values in doubt are read the same way, each with its notation.
+    """Group rows that are to be read independently by their notation, and return each notation with its rows' flags.
 
-    Converting a row takes as long as converting a thousand, so this stands in for converting each on its own.
+    A notation is the decimal mark and date order that a row's own values show. It settles values in doubt, such as
+    1.234 or 01/02/2024, and notations with one `verdict` settle them alike. Converting a row takes as long as
+    converting a thousand, so this stands in for converting each on its own.
     """
     columns = list(_columns_of_text(rows, names))
     # What a row's numbers show matters only if one of them is in doubt.
@@ -57,7 +59,11 @@ def alike_rows(rows: Rows, names: Sequence[str], read: ReadConfig) -> list[tuple
 
 
 def _columns_of_text(rows: Rows, names: Sequence[str]) -> Iterator[_Column]:
-    """Yield what each row shows of its decimal mark and its order of dates, for each column that holds text."""
+    """Yield what each row shows of its decimal mark and its order of dates, for each column that holds text.
+
+    A column gives one entry of the kind "marks". A column of dates also gives "orders" and "dotted", for the order of
+    day and month in dates such as 31/01/2024 and 31.01.2024.
+    """
     readings = rows.notation.knows
     orders = {column.name: column.order for column in readings.dates}
     for name in names:

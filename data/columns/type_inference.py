@@ -71,7 +71,8 @@ class ColumnSummary(ColumnCounts):
     def suffix(self) -> str:
         """The unit in words that the numbers share, such as kg, in its commonest spelling, or "" if there is none.
 
-        Some numbers may go without it.
+        Nearly all values must have it, though some numbers may go without, unless it is a multiplier as in 12k. There
+        is none in a column that is named like an id, or that has only one distinct word.
         """
         if not self.suffixes.rows or len(self.words.counts) == 1 or _ID_NAME.fullmatch(self.name):
             return ""
@@ -110,7 +111,11 @@ class ColumnSummary(ColumnCounts):
 
     @property
     def holds_durations(self) -> bool:
-        """Whether it holds durations or times of day, and leaves no doubt about their units."""
+        """Whether it holds durations or times of day, and leaves no doubt about their units.
+
+        It does not if nearly all of them are dates too, as 10.11.12 is. `clocks` counts them by form: "short" as 14:05,
+        "long" as 1:02:03, and "past a day" as 59:30.
+        """
         clocks = self.clocks
         if clocks["date"] >= (1 - _STRAY_SHARE) * self.durations:
             return False

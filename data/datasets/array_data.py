@@ -27,7 +27,10 @@ class StoredArrays:
 
 
 def store_arrays(folder: Store, split: str, arrays: Arrays) -> StoredArrays:
-    """Write the rows as files, and find the range of their targets in the same pass, since a Dataset may be slow."""
+    """Write the rows as files, and find the range of their targets in the same pass, since a Dataset may be slow.
+
+    The result also has the last file's rows, and whether reading drew random numbers, which shows augmentation.
+    """
     urls = list[str]()
     extremes = set[float]()
     total = 0.0

@@ -75,7 +75,11 @@ class Arrays:
         return (inputs for inputs, _ in self._checked_blocks())
 
     def examples(self) -> Iterator[Examples]:
-        """Yield blocks of inputs with their targets, and check that each row has just one."""
+        """Yield blocks of inputs with their targets, and refuse data that lacks exactly one target for each row.
+
+        The targets are either the data's `own`, such as a column or a Dataset's pairs, or a `separate` array. Too few
+        separate targets are reported only at the end, once the rows are counted.
+        """
         separate = self._separate_targets()
         rows = 0
         for inputs, own in self._checked_blocks():
@@ -175,7 +179,11 @@ class Arrays:
         return self._of_arrays(inputs, *targets)
 
     def _of_tables(self, tables: Sequence[Table]) -> _Blocks:
-        """Read tables whose input columns and target all hold numbers."""
+        """Read tables whose input columns and target all hold numbers.
+
+        If `columns` is not set yet, it becomes the first table's columns but for the target, and a nameless one is
+        refused as a saved index. Inputs stay integers only in a frame whose input columns all are.
+        """
         target = self._target_name
         known = self.columns
         self.columns = known or [name for name in tables[0].columns() if name != target]

@@ -28,7 +28,8 @@ _FREE_ENCODER_KEYS = {"freeze", "window", "lr_scale", "vectors", "vector_words"}
 def describe_model(config: Config) -> dict[str, Any]:
     """Return the model's settings, with each name or path replaced by a hash of what it leads to.
 
-    Looking these up also checks them, before any training.
+    That covers the user's code, a pretrained encoder, word vectors and model.init_from. Looking these up also checks
+    them before any training, and an init_from of another type or shape is refused.
     """
     model = config.model
     encoder = model.encoder

@@ -61,7 +61,11 @@ class TaskFiles:
 def open_files(
     sources: Sequence[Source], task: "TaskConfig | TaskSettings", *, labelled: bool = True, inputs: Sequence[str] = ()
 ) -> list[TableFile]:
-    """Make readers for a task's kind of file. Unless `labelled`, the files may lack the target."""
+    """Make readers for a task's kind of file. Unless `labelled`, the files may lack the target.
+
+    `inputs` are the columns to read besides those that the task names. A table's rows of totals are left out if it is
+    `labelled`. For prediction, those with a word such as Total stay, and are flagged.
+    """
     if not task.kind.inputs.is_sentence:
         if labelled:
             named = [task.sole_text, task.target, task.row_weight]
@@ -100,7 +104,11 @@ def file_memory(config: Config, subject: str) -> FileCache:
 
 
 def file_ids(splits: Splits, hashes: Iterable[str]) -> FileIds:
-    """Describe each file by its format, its hash and its folders' columns. `hashes` go split after split."""
+    """Describe each file by its format, its hash and the KEY=VALUE folders in its path, for each split.
+
+    A key with one value in all training files is no column, and is left out unless it is wanted. `hashes` has one for
+    each file, in the order of `splits`.
+    """
     remaining = iter(hashes)
     constant = constant_keys(file.source.path for file in splits["train"])
 
@@ -175,7 +183,11 @@ def _distinct_headers(splits: Splits, memory: FileCache | None) -> dict[str, dic
 
 
 def _choose_inputs(key: str, task: TaskConfig, seen: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Pick the inputs among the training files' columns. Also return those that are left out for lack of a name."""
+    """Pick the inputs among the training files' columns. Also return those that are left out for lack of a name.
+
+    Inputs are all `seen` columns but the target, the row weight and the ignored ones. The group and a nameless column
+    count only if they are listed as categorical. A listed column that no file has is refused.
+    """
     lists = {"ignore": task.ignore, "categorical": task.categorical, "text": task.text_columns or ()}
     for setting, names in lists.items():
         for column in names:

@@ -102,7 +102,12 @@ class ColumnsFile(SentenceFile):
             yield sentence
 
     def _parse(self, lines: NumberedLines) -> Sentence:
-        """Parse one sentence's lines into an example for each of its label columns, and refuse uneven lines."""
+        """Parse one sentence's lines into an example for each of its label columns, and refuse uneven lines.
+
+        Fields are split at tabs, or at spaces in a line with no tab. `word` is the words' column, which is 1 if column
+        0 numbers the tokens, and only then are lines with # comments. Those and -DOCSTART- lines are kept, but are no
+        tokens.
+        """
         separator = "\t" if "\t" in lines[-1][1] or " " not in lines[-1][1] else " "
         split = [re.split(r" *\t[ \t]*" if "\t" in line else " +", line) for _, line in lines]
         word = self._word_column
@@ -132,9 +137,11 @@ class ColumnsFile(SentenceFile):
         return sentence
 
     def _label_columns(self, sentence: Sentence, width: int) -> Sequence[int]:
-        """Find a sentence's columns of labels: the target's, those of (label, head) pairs, or the last.
+        """Return the indices of a sentence's label columns, and refuse a layout that leaves them in doubt.
 
-        In a file for prediction that has no labels, insert a column of _ for them.
+        A target gives the column's number, from 1. With none, word, POS and NE may be followed by pairs of label and
+        head, and each pair's label counts. Otherwise it is the last of up to four columns. If a file for prediction
+        lacks the column, one of _ is inserted into the sentence's tokens.
         """
         place = f"{self}, line {sentence.first_line} has {counted(width, 'column')}"
         word = self._word_column

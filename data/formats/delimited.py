@@ -53,7 +53,12 @@ class CsvFile(TableFile):
 
     @contextmanager
     def _table(self) -> Iterator[tuple[Grid, "_Splitter", Sequence[RawRow]]]:
-        """Find the dialect and the header. Yield the grid, a splitter for the lines below, and any title above."""
+        """Find the dialect and the header from the first lines, and yield (grid, splitter, title rows).
+
+        The grid has the columns' names, the splitter cuts the lines below the header into fields, and title rows are
+        any above the table. A header that lacks a cell for R's row names gets an empty one. `optional` is the target's
+        column in a file for prediction, which may be absent.
+        """
         csv.field_size_limit(max(csv.field_size_limit(), LONGEST_VALUE))
         with self._lines() as lines:
             top = _take_lines(lines, OPENING_RECORDS, _OPENING_CHARACTERS)
@@ -125,7 +130,11 @@ class _Splitter:
         return self._split_quoted([next(self._lines)])[0]
 
     def blocks(self, columns: int) -> Iterator[RawBlock]:
-        """Split the remaining lines, a block at a time, for a table of so many columns."""
+        """Split the remaining lines, a block at a time, for a table of so many columns.
+
+        Arrow splits a plain block. One with quotes, a very long line or spaces as its delimiter takes the slower csv
+        module.
+        """
         self._columns = columns
         while lines := _take_lines(self._lines, rows_per_block(columns), LONGEST_LINE):
             text = pa.array(lines, pa.string())
@@ -212,7 +221,8 @@ class _Splitter:
     def _check_multiline_value(self, lines: list[str], fields: list[str], line: int) -> None:
         """Refuse a quoted value whose lines look like rows, as when two stray quotes join them.
 
-        If the value may be prose, it gets at most a note.
+        They look so if each has about as many delimiters as a row. If white space follows a delimiter other than a tab,
+        the value may be prose, and gets only a note, and that only if it has many lines.
         """
         delimiter = self.dialect.delimiter
         widths = range(max(len(fields), 2), max(len(fields), self._columns) + 1)
@@ -232,7 +242,8 @@ class _Splitter:
 def _has_row_names(header: RawRow, rows: Sequence[RawRow], lines: Sequence[str]) -> bool:
     """Say whether the rows start with names that the header lacks, as R writes them.
 
-    A separator within every row looks alike, so the names must be quoted or count the rows.
+    Each row then has one field more than the header. A stray separator in every row looks alike, so the names must be
+    quoted and distinct, or be 1, 2, 3 and so on.
     """
     rows = rows[: OPENING_RECORDS // 2]
     if {len(row.fields) for row in rows} != {len(header.fields) + 1} or not any(row.fields[-1].strip() for row in rows):

@@ -76,6 +76,7 @@ class DictRows:
         """Match a dict's keys to the wanted columns, and refuse keys that look misspelt.
 
         Return the key of each wanted column, and (column, its key, other key) for each further key of the same column.
+        A column with no key gets its own name, and so reads as missing, but a dict that has none of them is refused.
         """
         header = Header.of(keys, "it", self._wanted, self._read)
         wanted = set(self._wanted)

@@ -86,7 +86,8 @@ def _plan_reading(metadata: pq.FileMetaData, columns: int) -> tuple[list[int], i
     """Choose how to read a Parquet file so that a batch fits in memory.
 
     Return the positions of the text columns to read as dictionaries, which hold a repeated value once, and the number
-    of rows in a batch.
+    of rows in a batch. Nested or delta-encoded text cannot be read so, and may unpack to any size. It makes the batches
+    small, unless its statistics show short values.
     """
     groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
     widest = max((group.total_byte_size / max(group.num_rows, 1) for group in groups), default=0)

@@ -21,10 +21,10 @@ _PLAIN = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_
 
 
 def as_array(values: Sequence[Any], name: str, *, holds_lists: bool = False) -> pa.Array:
-    """Make a column of Python values.
+    """Make an Arrow column of Python values, which keep their type if all have the same plain one.
 
-    Of several types, they become text, with the numbers marked as such. A list becomes its JSON, as in a file. In a
-    column that `holds_lists`, a string stands for the words in it.
+    Otherwise they become text, and a list its JSON, as in a file. A float or Decimal among them is marked as a stored
+    number, by a unit of "". In a column that `holds_lists`, a string stands for the words in it.
     """
     try:
         if holds_lists:

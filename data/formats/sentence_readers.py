@@ -26,7 +26,10 @@ def open_sentences(
     labelled: bool,
     inputs: Sequence[str] = (),
 ) -> SentenceFile:
-    """Make the reader that the extension, read.format or, for a .txt file to be tagged, its first lines call for."""
+    """Make the reader for a file of sentences: by its extension, or else by read.format, or else for CoNLL columns.
+
+    An unlabelled .txt file with no read.format is judged by its first lines, as columns or as a sentence on each line.
+    """
     suffix = format_suffix(source.path)
     table = format_of(source.path)
     name: str | None = read.format

@@ -79,7 +79,8 @@ class JsonSentences(SentenceFile):
     def _per_token(self, number: int, record: dict[str, Any], key: str, *, is_needed: bool) -> list[str]:
         """Return the record's list under `key`, which must have an entry for each token.
 
-        Unless it `is_needed`, placeholders stand in for an absent one.
+        A string is split at spaces. Unless the list `is_needed`, placeholders stand in for one that is absent or
+        malformed. But malformed pos or entities are always refused, since they may be inputs.
         """
         values = record.get(key)
         if isinstance(values, str):

@@ -60,7 +60,11 @@ class _Workbook(TableFile):
 
     @contextmanager
     def _table(self) -> Iterator[tuple[Grid, Iterator[RawRow], Sequence[RawRow]]]:
-        """Find the sheet and its header. Yield the grid, the rows below, and any title above."""
+        """Find the sheet and its header, and yield (grid, data rows, title rows).
+
+        The grid has the columns' names, and title rows are any above the table. A workbook that would unpack to far
+        more than its size is refused first.
+        """
         with self._open() as file:
             with self._parsing():
                 if zipfile.is_zipfile(file):

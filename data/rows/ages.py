@@ -60,7 +60,11 @@ class Timeline:
         return mapped_rows(lambda newer: newer / amount, self._newer_rows())
 
     def half_lives(self, length: Length, rows: int) -> DiskArray:
-        """Compute each row's age in half-lives. A row with no time is as old as the oldest."""
+        """Compute each row's age in half-lives. A row with no time is as old as the oldest.
+
+        `length` is the half-life, and `rows` the count that a percentage refers to. The ages are capped, and rounded so
+        that they compress well.
+        """
         ages = self.ages(length, rows)
         oldest = max(block[np.isfinite(block)].max(initial=0) for block in ages.blocks())
         oldest = min(oldest, _MOST_HALF_LIVES)
@@ -122,8 +126,10 @@ def weights_of(half_lives: DiskArray) -> DiskArray:
 def apply_ages(task: TaskConfig, key: str, timeline: Timeline, draws: DiskArray, *, are_files: bool) -> Ageing:
     """Apply the task's window and half-life: find the rows that are too old to use, and the ages of the rest.
 
-    Where the loss takes no weights, a row's weight is its chance to be kept, and its hash in `draws` decides. A length
-    that leaves too few rows is refused, unless the rows `are_files`, of which a few may hold plenty.
+    Rows beyond the window are forgotten, and a row's weight halves with each half-life. Where the loss takes no
+    weights, a row's weight is its chance to be kept, its hash in `draws` decides, and no ages are returned. A length
+    that leaves too few rows is refused, but a few are enough if each is a whole file (`are_files`) and none is
+    weighted.
     """
     count = len(timeline.moments)
     is_forgotten = DiskArray(count, bool)

@@ -58,7 +58,8 @@ HoldoutCorrection = Callable[[DiskArray, HoldoutUnits], DiskArray]
 def held_out_by_hash(units: HoldoutUnits, share: float) -> DiskArray:
     """Flag the dev rows: about `share` of the new units (groups, or a row and its copies), picked by their hash.
 
-    Units that the earlier model had stay in their split, unless `share` has changed.
+    Units that the earlier model had stay in their split. But if its dev rows are far from `share`, as after a new
+    dev_fraction, a second hash picks enough of them to change sides.
     """
     share_to_hold_out, share_to_train_on = _shares_that_change_split(units.past, share)
     # Of a few groups, the hash might pick none.
@@ -78,7 +79,8 @@ def held_out_by_hash(units: HoldoutUnits, share: float) -> DiskArray:
 def newest_rows(units: HoldoutUnits, share: float, is_offered: DiskArray) -> DiskArray | None:
     """Flag the newest `share` of the rows that `is_offered` flags, or return None if none is newer than another.
 
-    Rows of one time stay together. Groups go by the time of their first row, and by their hash among equals.
+    Rows of one time stay together. Groups go by the time of their first row, and by their hash among equals. The cutoff
+    is estimated from a sample, and all rows from it on are flagged, even those that are not offered.
     """
     assert units.times is not None
     ties = DiskArray(len(units.draws), np.float64)
@@ -109,9 +111,9 @@ def halves(units: HoldoutUnits) -> DiskArray:
 def reference_sample(units: DiskArray, is_offered: DiskArray, sizes: DiskArray, share: float) -> DiskArray:
     """Flag the reference rows, which a version keeps for scoring later models: a `share` of the offered rows.
 
-    `units` has the hash by which each row is picked, and `sizes` its bytes. Fewer are picked if they would pass the
-    bounds. As the data grows, rows leave the sample in the order of their hashes, and none that was passed over joins
-    it.
+    `units` has the hash that ranks each row, and `sizes` its bytes. The lowest ranks are picked, up to twice the share
+    and to fixed limits on rows and bytes. So as the data grows, rows leave the sample from the highest rank down, and
+    none that was passed over joins it.
     """
     ranks = mapped_rows(lambda hashes: uniform(rehashed(hashes ^ salt_of("reference"))), units)
     # One large group must not take far more than the share.

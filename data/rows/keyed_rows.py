@@ -277,10 +277,11 @@ class KeyedRows:
         )
 
     def describe_sides(self, lineage: Lineage, *, is_plain: bool) -> dict[str, Any]:
-        """Store the rows' marks and the ancestors' keys, and return the fields of a RowIndex that describe the split.
+        """Store each row's marks (its RowMark flags), and return the fields of a RowIndex that describe the split.
 
-        It first marks as FAIR the dev rows that copy no other row and that the earlier model has not seen. The split
-        into train and dev `is_plain` if the files and settings alone decide it.
+        It first marks as FAIR the dev rows that share no key with a row outside dev, and that the earlier model has not
+        seen. It also stores the `ancestors`: the keys that only earlier models trained on. The split gets a hash unless
+        it `is_plain`, which means that the files and settings alone decide it.
         """
         marks = lineage.marks
         is_dev = marked(marks, RowMark.DEV)

@@ -118,9 +118,12 @@ class Keying:
     learnt: DiskArray | None = None
 
     def store(self, found: FoundRows, rows: KeyedRows) -> None:
-        """Give tonight's rows their keys and their uses (train, dev or reference), and store that at `rows`.
+        """Give this run's rows their keys and their uses (train, dev or reference), and store that at `rows`.
 
-        The rows are first paired with the earlier model's, so that each keeps its key.
+        A key is a hash that follows a row from run to run, so the rows are first paired with the earlier model's, by an
+        id column or by their values. An id that each export numbers afresh is given up. Rows that are too old get no
+        use, and those that model.init_from (`start`) trained on leave dev. With no column to age rows by, `nights`
+        records the run that first had each.
         """
         row_id = self._choose_id(found)
         matching = self._match(self.earlier, found, row_id) if self.earlier else None
@@ -204,7 +207,9 @@ class Keying:
     def _choose_id(self, found: FoundRows) -> RowId | None:
         """Choose the columns that identify a row, or return None if only its values can.
 
-        Take the id that was given, or the one that the earlier night chose, or the first that no two rows share.
+        An id that needs no check, or that the earlier run chose, is taken as it is. Otherwise it is the first that no
+        row lacks (a hash of 0) and that only copies of a row share. Columns that were found to be numbered afresh in
+        each export are passed over.
         """
         renumbered = self.earlier.renumbered if self.earlier else ()
         offered = [each for each in found.ids if _column_names(each)[0] not in renumbered]
@@ -232,9 +237,12 @@ class Keying:
         return hand_out_keys(copies, ids, earlier)
 
     def _mark_uses(self, found: FoundRows, keyed: RowKeys, is_forgotten: DiskArray) -> DiskArray:
-        """Split the rows into train, dev and reference rows, and return their marks with those uses added.
+        """Split the rows into train, dev and reference rows, and return their marks (RowMark flags) with those uses.
 
-        `is_forgotten` flags the rows that are too old to be used. See RowMark for what each mark means.
+        The training files' rows come first, and all after them are dev. Reference rows are kept for scoring later
+        models, so this run's and the earlier model's are RESERVED from training, and `is_forgotten` flags rows too old
+        to use. SEEN rows are those that the earlier model trained on, and HALF is one half of dev. `learnt` has the
+        keys that the served weights know, if an incremental update may go on from those.
         """
         count = found.training_file_rows
         was_dev, was_reference, was_trained = self._earlier_uses(keyed.keys)
@@ -287,7 +295,11 @@ class Keying:
     def _previous_split(
         self, found: FoundRows, was_dev: NDArray[np.bool_], was_trained: NDArray[np.bool_]
     ) -> NDArray[np.int8]:
-        """Return each row's PreviousSplit. An old dev row is judged anew if the way of holding out has changed."""
+        """Return what the earlier model did with each row, as a PreviousSplit: trained on it, held it out, or neither.
+
+        Its dev rows count as trained on if the holdout has changed from random to newest rows, and as new after the
+        opposite change.
+        """
         was_by_time = bool(self.earlier and self.earlier.time)
         if found.time and not was_by_time:
             # Rows that were held out at random lie among the model's own, which it can interpolate.
@@ -311,7 +323,11 @@ class Keying:
         return HoldoutUnits(groups, aggregate_by_hash(groups, past, "max"), starts, are_groups=True)
 
     def _held_out(self, found: FoundRows, units: HoldoutUnits, is_kept: DiskArray) -> DiskArray:
-        """Flag the dev rows among the rows of the training files that are kept."""
+        """Flag the dev rows among the training files' rows that `is_kept` flags as recent enough to use.
+
+        They are the newest if there is a time column, and else are picked by hash. `found.correction` then gives rows
+        back, so that every class is left to train on.
+        """
         task = self.task
         if not task.holds_rows_out:
             return DiskArray(len(units.draws), bool)
@@ -331,7 +347,9 @@ class Keying:
     ) -> DiskArray:
         """Flag the reference rows: a sample that is never trained on, and is kept for scoring later models.
 
-        They are taken from the dev rows if those are a random sample, which costs no training row.
+        They come from the dev rows if those are a random sample, which costs no training row, or if rows have `sizes`
+        in bytes to stay within. Otherwise they come from the training files' rows that are not too old (`is_kept`), and
+        `found.correction` gives back those without which a class would have no training row.
         """
         count = found.training_file_rows
         hashes = keys if found.groups is None else found.groups
@@ -354,7 +372,12 @@ class Keying:
     def _inherit(
         self, lineage: Lineage, found: FoundRows, row_id: RowId | None, start: EarlierRows
     ) -> tuple[Lineage, int]:
-        """Take the rows that model.init_from trained on out of dev. Also return how many dev rows that costs."""
+        """Take the rows that model.init_from (`start`) trained on out of dev, and refuse it if they are most of dev.
+
+        Return the new lineage, which is the rows' keys and uses with the keys that `start` trained on, and the number
+        of dev rows lost. If `start` is not the earlier model, its keys differ from ours, so the rows are looked up in
+        it anew. A group counts as seen if any of its rows is.
+        """
         trained = start.lineage.trained_keys()
         if start is self.earlier:
             is_seen = marked(lineage.marks, RowMark.SEEN)

@@ -76,7 +76,11 @@ def count_changes(matching: Matching, marks: DiskArray) -> RowChanges:
 
 
 def _without_clashes(keys: DiskArray, is_new: DiskArray, copies: DiskArray, old_keys: DiskArray) -> DiskArray:
-    """Give another key to each new row whose own is taken, as when an id comes back in a resale."""
+    """Rehash the key of each new row that an old or another new row has too, until none is shared.
+
+    That happens when an id is reused for another row. The row's hash in `copies` is mixed in, so that rows which clash
+    get different keys.
+    """
     while True:
         among_new = mapped_rows(np.where, is_new, keys, copies)
         clashes = mapped_rows(
@@ -93,7 +97,11 @@ def _without_clashes(keys: DiskArray, is_new: DiskArray, copies: DiskArray, old_
 
 
 def _changed_columns(matching: Matching, is_changed: DiskArray) -> dict[str, int]:
-    """Count the changed rows by column, with the most often changed first."""
+    """Count the changed rows by column, with the most often changed first.
+
+    Each cell's hash is compared with that in the earlier row that it is paired with. Columns with the same title, which
+    is the name shown to the user, count as one.
+    """
     titles = [matching.new.titles.get(name, name) for name in matching.new.columns]
     places = pd.Series(range(len(titles))).groupby(titles, sort=False).indices
     # Half of each hash is enough to tell two values apart.
