@@ -87,7 +87,7 @@ class Comparison:
     champion: dict[str, TaskEvaluation] = field(default_factory=dict)
     # Whether the scores on dev rows are those of a challenger that was then refitted on them.
     is_before_refit: bool = False
-    # Whether a module's options differ, which may change its loss. A tie on old rows then shows nothing.
+    # Whether a module's code or options may have changed its loss. A tie on old rows then shows nothing.
     may_have_other_losses: bool = False
     # The model that would serve, on its own reference rows.
     on_own_reference: dict[str, TaskEvaluation] = field(default_factory=dict)

@@ -258,7 +258,10 @@ def _clear_losses(
         if new and new.difference.is_loss(share, CLEAR_ERRORS) and not gains_elsewhere:
             yield f"On {task!r} it is clearly worse on the new rows. {scores}"
         if old and old.difference.change > 0 and losses[task] > max(share, CLEAR_ERRORS * old.difference.error):
-            yield f"On {task!r} small losses have added up to {losses[task]:.1%} over several versions. {scores}"
+            if night.losses.get(task):
+                yield f"On {task!r} its loss and those of earlier versions add up to {losses[task]:.1%}. {scores}"
+            else:
+                yield f"On {task!r} it is clearly worse on the old rows. {scores}"
 
 
 def _loss_so_far(evidence: TaskEvidence, earlier: float) -> float:
@@ -298,8 +301,8 @@ def _losses_by_luck(comparison: Comparison, night: Circumstances) -> Iterator[st
 def _objections(comparison: Comparison, night: Circumstances, config: Config) -> Iterator[str]:
     """Yield the reasons to reject a challenger whatever its lead, such as no skill, a missed goal or a floor."""
     gate = config.retrain
-    if night.is_suspect and not comparison.evidence:
-        yield "The champion cannot be run, so nothing shows that the file is harmless."
+    if night.is_suspect and (not comparison.evidence or comparison.may_have_other_losses):
+        yield "The champion cannot be run as it was trained, so nothing shows that the file is harmless."
     for task, found in comparison.own.items():
         if not _has_skill(comparison, task, config):
             rows = f"{found.rows:,} held-out labels"

@@ -16,6 +16,7 @@ from shardfit.flows.backtesting.timed_rows import TimedRows
 from shardfit.storage.fs.store import Store
 
 _LONGEST_STEM = 40
+_POSITION_DIGITS = 6
 
 
 def write_cut_files(rows: TimedRows, positions: Sequence[int], start: float, end: float, folder: Store) -> list[str]:
@@ -32,7 +33,7 @@ def write_cut_files(rows: TimedRows, positions: Sequence[int], start: float, end
             continue
         file = rows.files[position]
         table = _rows_where(rows.blocks[position], wanted)
-        stem = f"{position:06d}-{_plain_stem(file.source.path)}"
+        stem = f"{position:0{_POSITION_DIGITS}d}-{_plain_stem(file.source.path)}"
         if isinstance(file, CsvFile):
             name = f"{stem}.{file.format}"
             content = _as_text(table, file, rows.blocks[position][0].notation.delimiter)
@@ -45,6 +46,11 @@ def write_cut_files(rows: TimedRows, positions: Sequence[int], start: float, end
         names.append(name)
     folder.delete(set(folder.names()) - set(names))
     return [(folder / name).url for name in names]
+
+
+def with_plain_names(message: str, folder: Store) -> str:
+    """Shorten each location of a copy under `folder` to the name of the user's own file, which is the one to repair."""
+    return re.sub(rf"{re.escape(folder.url)}/\w+/\w+/\d{{{_POSITION_DIGITS}}}-", "", message)
 
 
 def _plain_stem(path: str) -> str:

@@ -12,6 +12,7 @@ from shardfit.configs.schema import Config
 from shardfit.core.errors import DivergedError, InputError
 from shardfit.core.locations import redacted
 from shardfit.data.rows.ages import AgeError
+from shardfit.flows.backtesting.cut_files import with_plain_names
 from shardfit.flows.backtesting.history import Files, History
 from shardfit.flows.retrain import retrain
 from shardfit.flows.runtime.checks import find_kind
@@ -147,7 +148,7 @@ class NightRunner:
             number=number,
             until=self._history.title(step),
             decision=outcome.decision,
-            reason=outcome.reason,
+            reason=with_plain_names(outcome.reason, self._replay.files),
             version=champion.version.number if champion else None,
             weights_sha256=in_use.weights_sha256,
             challenger_weights_sha256=newest.weights_sha256,

@@ -312,13 +312,15 @@ class _Judge:
         """
         if sum(len(rows) for _, rows in parts) < FEWEST_COMPARED_ROWS:
             return None
-        ours = theirs = FoldScores(0, [])
-        for (challenger, champion), rows in parts:
-            rows = rows.drop_columns(self._inputs.ignored_inputs & set(rows.column_names))
+        ignored = self._inputs.ignored_inputs
+        shown = [(models, rows.drop_columns(ignored & set(rows.column_names))) for models, rows in parts]
+        ours = FoldScores(0, [])
+        theirs = FoldScores(0, [])
+        for (challenger, champion), rows in shown:
             ours += FoldScores.of(challenger, self._task, rows)
             theirs += FoldScores.of(champion, self._old.task, rows)
         # Tallies add up only within one model.
-        models, rows = max(parts, key=lambda part: len(part[1]))
+        models, rows = max(shown, key=lambda part: len(part[1]))
         of_challenger = score_rows(models.challenger, self._task, rows).in_brief()
         of_champion = score_rows(models.champion, self._old.task, rows).in_brief()
         return Paired(ours.against(theirs), of_challenger, of_champion)

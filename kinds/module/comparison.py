@@ -84,15 +84,20 @@ def compare_modules(night: Night, review: Review, model: Store, score: Scorer) -
     in_segments = rival.learner if rival and not champion.has_other_options else None
     comparison.breakdowns[task] = module_breakdown(score, challenger, in_segments, match)
     old_rows = night.champion.tasks[task].rows
-    if not (rival and old_rows and champion.rows.index.changes):
+    if not (old_rows and champion.rows.index.changes):
         return comparison
 
+    with reference_items(old_rows, champion.origin.traits) as kept:
+        on_old = _on_old_items(kept, champion, trained, score) if kept else None
+    if not (rival or on_old):
+        return comparison
+    if not rival:
+        # An edit may have weakened the champion, so only a loss to it shows anything.
+        comparison.may_have_other_losses = True
     history = trace_old_rows(old_rows, night.rows[task])
     evidence = TaskEvidence(history.rewritten, history.text, history.is_replaced)
     is_failing = task in review.fails_on_new_rows
     _add_new_items(evidence, champion, challenger, score, night.later_marks(task), is_failing=is_failing)
-    with reference_items(old_rows, champion.origin.traits) as kept:
-        on_old = _on_old_items(kept, rival, trained, score) if kept else None
     if on_old:
         evidence.old = _compare_losses(on_old.base, on_old.ours, on_old.theirs)
         if match and match.rest and evidence.unknown is UnknownRows.LEARNT:
@@ -128,24 +133,30 @@ def _add_new_items(
             evidence.later = [paired]
 
 
-def _on_old_items(kept: KeptItems, champion: OtherModel, challenger: OtherModel, score: Scorer) -> _OnOldItems | None:
+def _on_old_items(
+    kept: KeptItems, champion: ModuleChampion, challenger: OtherModel, score: Scorer
+) -> _OnOldItems | None:
     """Score both models on the items that the champion kept out of training, which each makes in its own way.
 
-    Return None if the challenger cannot take them, as when it has lost a label or an id that they have.
+    A champion that no longer runs as it was trained is run with tonight's code. Return None if either model cannot
+    take the items, as when the challenger has lost a label or an id that they have.
     """
     try:
-        made = kept.for_each(champion.learner, challenger.learner)
+        rival = champion.model or champion.under_tonights_code()
+        made = kept.for_each(rival.learner, challenger.learner)
         if not made:
             return None
         theirs, ours = (each.shuffled() for each in made)
         challenger.probe(ours)
         own = score.of_items(challenger.learner, ours)
+        others = score.of_items(rival.learner, theirs)
     except InputError:
-        if champion.is_alike:
+        if champion.model and champion.model.is_alike:
             raise
         return None
-    base = score.of_items(score.untrained, ours)
-    return _OnOldItems(len(ours), base, own, score.of_items(champion.learner, theirs))
+    if not (champion.model or math.isfinite(others.loss)):
+        return None
+    return _OnOldItems(len(ours), score.of_items(score.untrained, ours), own, others)
 
 
 def _with_unknown_items(old: _OnOldItems, on_dev: Match, challenger: ModuleLearner) -> Paired | None:

@@ -8,6 +8,7 @@ from samples import settings_for, write
 from shardfit import InputError, load_config
 from shardfit.data.datasets.task_files import find_task_files
 from shardfit.flows.backtesting.arrivals import ArrivalOrder
+from shardfit.flows.backtesting.cut_files import with_plain_names
 from shardfit.flows.backtesting.history import history_of
 from shardfit.flows.backtesting.options import BacktestOptions
 from shardfit.storage.fs.store import Store
@@ -105,3 +106,10 @@ def test_the_only_date_column_in_order_is_the_time(tmp_path, notices):
 def test_bad_options_name_their_fix(tmp_path, rows, options, message):
     with pytest.raises(InputError, match=message):
         history(write(rows, tmp_path / "rows.csv"), **options)
+
+
+def test_a_message_names_the_users_file_and_not_its_cut_copy(tmp_path):
+    folder = Store(str(tmp_path / "cut"))
+    nights = history(write(ROWS, tmp_path / "march.csv"), every="2d", time="day")
+    (copy,) = nights.training_files(nights.steps[0], folder)["main"]
+    assert with_plain_names(f"Left out: {copy}. Repair it.", folder) == "Left out: march.csv. Repair it."

@@ -101,6 +101,14 @@ def test_an_edit_lets_no_broken_file_through(tmp_path, comment, settings):
         shardfit.retrain(job, settings)
 
 
+def test_an_edit_lets_no_rewritten_history_through(tmp_path):
+    job = project(tmp_path, range(2), 200)
+    write_points(tmp_path, [1], 1000, seed=1, flip=True)
+    (tmp_path / "helper.py").write_text("FACTOR = 1\n# A comment.")
+    with pytest.raises(shardfit.InputError, match=r"(?s)version 1 stays the champion.*as they were then"):
+        shardfit.retrain(job)
+
+
 def test_repaired_items_replace_a_champion_that_learnt_the_broken_ones(tmp_path, monkeypatch):
     job = project(tmp_path, range(1), 120)
     write_points(tmp_path, ["new"], 480, seed=1, flip=True)
