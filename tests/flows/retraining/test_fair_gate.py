@@ -16,7 +16,9 @@ import shardfit
 from shardfit import InputError, StoreError
 from shardfit.data.rows.keyed_rows import KeyedRows
 from shardfit.data.rows.marks import RowMark, has
+from shardfit.flows.retraining import night
 from shardfit.learning.metrics.optimism import HalfScores, optimism_of
+from shardfit.promotion.gate import decide
 from shardfit.storage.registry.registry import Registry
 
 
@@ -148,11 +150,14 @@ def test_nor_do_those_that_the_challenger_trains_on(prefect_url, tmp_path):
     assert dev_rows(project.registry)[1] == set(range(100, 300))
 
 
-def test_ignoring_a_leak_takes_it_from_the_champion_too(project):
+def test_ignoring_a_leak_takes_it_from_the_champion_too(project, monkeypatch):
     rows = shapes(600).drop(columns="price")
     write(rows.assign(reason=rows.label.map({"big": "size", "small": "none"})), project.data / "0.csv")
     assert project.retrain().metrics["main"]["dev"]["accuracy"] == 1
+    compared = []
+    monkeypatch.setattr(night, "decide", lambda found, *rest: compared.append(found) or decide(found, *rest))
     repaired = project.retrain("tasks.main.ignore=reason", "training.max_epochs=6")
+    assert compared[0].evidence["main"].old.champion.metrics["accuracy"] < 1
     assert repaired.decision == "promoted" and project.registry.decisions[-1].champion["main"].metrics["accuracy"] < 1
 
 
