@@ -143,7 +143,11 @@ def _scores(run: RunHistory, epoch: int, label: Callable[[str, str], str]) -> li
 
 
 def _segments(config: Config, findings: NightFindings) -> list[tuple[JudgedSegment, str]]:
-    """List each segment with the metric to show, the worst first."""
+    """List each segment with the metric to show, the worst first.
+
+    A segment is the rows that share a value in one column. The worst has the highest low end of the `interval` of its
+    change in error from champion to challenger. Those without an interval come last, the largest first.
+    """
     judged = sorted(
         judged_segments(findings.breakdowns),
         key=lambda each: (-each.interval[0] if each.interval else math.inf, -each.scores.rows),
@@ -154,7 +158,8 @@ def _segments(config: Config, findings: NightFindings) -> list[tuple[JudgedSegme
 def _segment_metric(config: Config, segment: JudgedSegment) -> str:
     """Choose the metric to show for a segment.
 
-    Never skill: that is against a constant of the segment's own, so it says little beside another's.
+    It is the mean absolute error if that was measured and retrain.metric is unset, and else the gate's metric. It is
+    never skill, which compares with each segment's own constant prediction, and so differs in scale between segments.
     """
     measured = {name: value for name, value in segment.scores.challenger.items() if name != SKILL}
     if "mae" in measured and not config.retrain.metric:

@@ -83,7 +83,11 @@ class State:
 
 
 def gate_metric(config: Config, task: str, measured: Metrics) -> str:
-    """Name the metric that the gate judges a task by."""
+    """Name the metric that the gate judges a task by.
+
+    That is retrain.metric, unless it names another task as its `owner` or was not measured. Then it is the skill, or
+    failing that the loss.
+    """
     owner, metric = split_metric(config.retrain.metric or SKILL, config.tasks)
     if owner in ("", task) and metric in measured:
         return metric
@@ -93,7 +97,8 @@ def gate_metric(config: Config, task: str, measured: Metrics) -> str:
 def champion_dev_scores(registry: Registry, decision: Decision, task: str) -> Metrics:
     """Give the dev scores of the champion that a decision was made against.
 
-    The decision has most of them. The skill comes from the record of that champion's own promotion.
+    The decision has most of them as `promised`: the scores that the champion was promoted with. The skill comes from
+    the record of that champion's own promotion.
     """
     promotion = registry.promotions.get(decision.against or 0)
     found = promotion.challenger[task].metrics if promotion and task in promotion.challenger else {}

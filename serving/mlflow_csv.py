@@ -15,6 +15,10 @@ class _CsvReader:
     """Stands in for MLflow's CSV reader, and reads the requests to shardfit's models as text."""
 
     def __init__(self, usual: Callable[..., pd.DataFrame]) -> None:
+        """Wrap `usual`, MLflow's own reader, which still reads the requests to other models.
+
+        `signatures` collects the input column names of each shardfit model that is loaded.
+        """
         self._usual = usual
         self.signatures: set[frozenset[str]] = set()
 

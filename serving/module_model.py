@@ -173,7 +173,11 @@ class ModuleModel(Model):
         return [self.origin.task]
 
     def to(self, device: torch.device) -> "ModuleModel":
-        """Predict on that device from now on."""
+        """Predict on that device from now on, and return this model.
+
+        Off the CPU, each embedding gets a check of its ids, since one that is out of range would ruin CUDA for the
+        whole process.
+        """
         self._host = self.learner.on(device).on_the_host()
         if device.type != "cpu":
             for layer in self.module.modules():

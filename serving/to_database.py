@@ -94,7 +94,10 @@ def _inputs(model: Model, data: Sequence[str] | Query, task: str) -> Iterator[tu
 
 
 def _name_of(query: Query) -> str:
-    """Name a query without quoting it, since it may hold anything."""
+    """Name a query by its database's URL without credentials, and a hash of any SQL.
+
+    The SQL itself is left out, since it may hold secrets.
+    """
     place = redacted(query.url).replace("***@", "").removesuffix("?***")
     return f"{place}, query {digest(query.sql.split())[:12]}" if query.sql else place
 

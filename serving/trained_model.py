@@ -222,7 +222,10 @@ class Model:
         return subject
 
     def check_reasons(self, reasons: int, task: str | None = None) -> None:
-        """Refuse reasons that this task cannot give."""
+        """Refuse a count of reasons that is invalid, or that this task cannot give.
+
+        `reasons` is how many of the columns that moved a prediction most should be named. Only a table has any.
+        """
         task = choose_task(self.tasks, task)
         is_table = task in self._stored.tasks and self._stored.tasks[task].settings.kind.inputs.is_table
         check_reasons(reasons, self._stored.task_types[task], is_table=is_table)

@@ -74,6 +74,11 @@ class _Mirror:
     """One update of MLflow's registry, which runs on a thread and leaves its `notes` and any `failure`."""
 
     def __init__(self, config: Config, address_of: AddressOf) -> None:
+        """Prepare the update, without starting it.
+
+        `address_of` says how to load a version's folder. `has_answer` is set once MLflow has listed its versions, or
+        the update has ended.
+        """
         self._config = config
         self._address_of = address_of
         self._name = config.name

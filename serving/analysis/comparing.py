@@ -130,7 +130,11 @@ def _require_rows(rows: int) -> None:
 
 
 def _unlike(first: Target | None, second: Target | None) -> list[str]:
-    """List the metrics that mean something else for each model."""
+    """List the metrics that cannot be compared between two models with these targets.
+
+    The targets name some, such as precision if their positive classes differ. If the models know different labels, the
+    metrics that skip rows with an unknown label are added, since they would cover different rows.
+    """
     if first is None or second is None:
         return []
     names = list(first.metrics_unlike(second))

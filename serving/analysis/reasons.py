@@ -126,7 +126,11 @@ class Explainer:
         return values[torch.arange(len(inputs)), :, :, explained]
 
     def _infer_without_repeats(self, steps: Examples) -> Tensor:
-        """Run the network only on the steps that change something. A category often has the row's value already."""
+        """Return the network's outputs for each row of `steps`, without running it on consecutive duplicates.
+
+        Each row of `steps` is a made-up row in which one more column has the value of the row to explain. A category
+        often has that value already, so the row repeats the one before, and gets a copy of its outputs.
+        """
         differs = [(each[1:] != each[:-1]).any(dim=1) for each in steps.values()]
         is_new = torch.cat([torch.tensor([True]), torch.stack(differs).any(dim=0)])
         outputs = self._network.infer_without_texts(self._task, {name: each[is_new] for name, each in steps.items()})
@@ -170,7 +174,11 @@ def _owners(features: Features, sources: Mapping[str, Sequence[str]]) -> dict[st
 
 
 def _balanced_turns(count: int, width: int, random: np.random.Generator) -> NDArray[np.int64]:
-    """Draw orders of the columns, each followed by its reverse, so that any two come first equally often."""
+    """Draw `count` random orders of `width` columns.
+
+    Each row gives every column its turn, from 0. Every second row reverses the one before, so that of any two columns
+    each comes first equally often.
+    """
     orders: list[NDArray[np.int64]] = []
     while len(orders) < count:
         order = random.permutation(width)

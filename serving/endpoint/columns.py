@@ -36,7 +36,11 @@ class InputColumn:
     held_lists: bool = False
 
     def json_schema(self) -> dict[str, Any]:
-        """Describe the values that the column accepts, as a JSON Schema for the API's documentation."""
+        """Describe the values that the column accepts, as a JSON Schema for the API's documentation.
+
+        With `entry_type`, the column is a sentence: a list with an entry for each token, or one string. With
+        `held_lists`, it is a category that had arrays among its values in training, so it takes those too.
+        """
         known = {"description": self.description, "examples": list(self.examples[:_MOST_EXAMPLES])}
         if self.entry_type:
             return {"type": ["array", "string"], "items": {"type": self.json_type}, **known}
@@ -47,7 +51,9 @@ class InputColumn:
     def fault_of(self, value: Any) -> str | None:
         """Say what is wrong with the JSON type of a value, if anything.
 
-        A reader would take a list or an object for the text of a new category.
+        A column with an `entry_type` takes a list with one such entry for each token, or a string. Any other takes a
+        single value, since a list or an object would be read as a new category. A list passes there only if the column
+        `held_lists` in training.
         """
         if self.entry_type is None:
             fits = type(value) in _SCALARS or (self.held_lists and type(value) is list)

@@ -45,7 +45,10 @@ class Follower:
 
     @property
     def problem(self) -> str | None:
-        """Why what is served may not be the champion."""
+        """Why the served version may not be the champion, or None if all is well.
+
+        Either the request to the store that is under way has hung, or the last check for a new champion failed.
+        """
         since = self._asking_since
         if since is not None and time.monotonic() - since > _MOST_SILENT_SECONDS:
             return "The store does not answer."

@@ -51,10 +51,13 @@ class _ImpatientProtocol(HttpToolsProtocol):
         super().on_message_begin()
 
     def on_message_complete(self) -> None:
-        """Stop the deadline once a request has arrived whole, and time the idle connection if it has its answer."""
+        """Stop the deadline for the request to arrive, now that it is whole.
+
+        A request can be refused before its body arrives. That body then cancels Uvicorn's keep-alive timer, so the
+        timer is started again here, or the idle connection would stay open.
+        """
         self._stop_timer()
         super().on_message_complete()
-        # It was refused before its body had come, and that body ended the timer which the answer had started.
         if self.cycle.response_complete:
             self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, self.transport.close)
 

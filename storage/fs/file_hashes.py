@@ -39,7 +39,11 @@ class FileCache:
         return {}
 
     def replace(self, sources: Sequence[Source], facts: Sequence[str], known: Mapping[str, str]) -> None:
-        """Cache a fact for each of these files, and forget all others. `known` is what `recall` gave."""
+        """Cache a fact for each of these files, and forget all others.
+
+        A fact is a text worked out from a file's content, such as its hash. A file without a `stamp` is skipped, since
+        a change to it would not show. Nothing is written if the result equals `known`, which `recall` gave.
+        """
         found = {version_of(source): fact for source, fact in zip(sources, facts, strict=True) if source.stamp}
         if found != known:
             self.folder.write(self.name, pack_record(_CachedFacts(known=found)))

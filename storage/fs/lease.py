@@ -77,7 +77,11 @@ class Lease:
             beating.join(_RELEASE_SECONDS)
 
     def check(self) -> None:
-        """Raise LeaseError if the lease was lost. That costs a request only if this process was silent for long."""
+        """Raise LeaseError if this process held the lease and has lost it.
+
+        The store is asked only if the heartbeat is overdue, or was renewed late since the last check (`_has_lapsed`).
+        Otherwise no other process can have taken the lease.
+        """
         claim = self._claim
         if claim and (self._has_lapsed or self._is_overdue(claim)):
             self._has_lapsed = False

@@ -10,7 +10,11 @@ _RESERVED_BYTES = 128 << 10
 
 
 def keep_reserve(home: Store) -> None:
-    """Write the reserve file into a local store, unless it is there."""
+    """Write the reserve file into a local store, unless it is there.
+
+    It sets a little disk space aside. On a full disk, deleting it lets retrain write the log entries that it needs to
+    free more.
+    """
     if home.is_local and not home.exists(_RESERVE):
         # Random, since a disk that compresses would set no room aside for zeros.
         home.write(_RESERVE, os.urandom(_RESERVED_BYTES), durable=False)

@@ -66,7 +66,7 @@ class ScratchCopies:
         atexit.register(self._delete_all)
 
     def __reduce__(self) -> tuple[object, ...]:
-        """Pickle only the folder, so that a helper process finds the same copies and keeps its own books."""
+        """Pickle only the folder, so that a helper process finds the same files, but tracks its own copies."""
         return _for_a_helper, (self.folder,)
 
     def fetch(self, source: Source, sha256: str, path: Path) -> Copy:
@@ -99,7 +99,10 @@ class ScratchCopies:
             self._delete_unused()
 
     def _delete_unused(self) -> None:
-        """Delete the evicted copies that nothing refers to any more."""
+        """Delete the evicted copies that nothing refers to any more.
+
+        `_present` holds weak references, so a copy drops out of it when its last user lets go.
+        """
         # A finalizer could run on a download's own thread, and wait there for that download.
         for path in [each for each in self._evicted if each not in self._present]:
             self._evicted.remove(path)

@@ -151,9 +151,10 @@ def _suffix(path: str) -> str:
 
 
 def find_sources(locations: Iterable[str], key: str, *, any_file: bool = False) -> list[Source]:
-    """List the files in the order given, with those of each folder or glob sorted. `key` names the setting.
+    """List the files in the order given, with those of each folder or glob sorted.
 
-    With `any_file`, a name such as _DSC0001.jpg is not taken for a tool's.
+    `key` names the setting, for messages. Names that start with an underscore, such as _SUCCESS, are skipped as hidden.
+    With `any_file`, those that have an extension, such as _DSC0001.jpg, are kept.
     """
     return [source for location in locations for source in _expand(location, key, any_file)]
 

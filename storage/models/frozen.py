@@ -36,7 +36,11 @@ def keep_block(folder: Store, label: str, tensors: Mapping[str, Tensor]) -> Bloc
 
 
 def write_frozen(home: Store, module: nn.Module) -> Frozen | None:
-    """Store a module's frozen parameters and unsaved tensors. Return None if it has none."""
+    """Store a module's frozen parameters and unsaved tensors. Return None if it has none.
+
+    Unsaved tensors are constants that the state dict lacks, such as a fixed random projection. The file is named by its
+    hash, so models with the same tensors share it.
+    """
     tensors = _frozen_parameters(module) | {name: each.clone() for name, each in unsaved_tensors(module).items()}
     if not tensors:
         return None

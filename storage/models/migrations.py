@@ -53,7 +53,10 @@ def with_durations_as_learnt(table: pa.Table, readings: Readings) -> pa.Table:
 
 
 def without_holdout_keys(version: Any) -> Any:
-    """Drop the holdout's columns from a version of format 1. Its prepared rows tell more."""
+    """Drop the obsolete field `holdout_keys` from a version's record of format 1.
+
+    It runs before the record is validated. The version's prepared data says which rows were held out.
+    """
     if not isinstance(version, dict):
         return version
     return {key: each for key, each in version.items() if key != "holdout_keys"}

@@ -179,7 +179,10 @@ def verified_weights(folder: Store, stored: StoredModel) -> bytes:
 
 
 def copy_model(source: Store, target: Store) -> None:
-    """Copy a model's weights and description, and what a module of type torch keeps beside them."""
+    """Copy a model's weights and description, and the extra files of a user's own module.
+
+    Those extras are the record of how the module was first built, and its values on the dev rows.
+    """
     stored = read_description(source)
     if stored.module and (built := stored.module.built):
         target.write(built.name, read_verified(source, built))

@@ -91,7 +91,11 @@ def inherit_weights(learner: ModuleLearner, folder: Store, options: Mapping[str,
 
 
 def _misfits(tensors: Mapping[str, Tensor], learner: ModuleLearner) -> list[str]:
-    """List the tensors that are missing on either side, or differ in shape."""
+    """Name the tensors in which the stored `tensors` do not fit the module.
+
+    These are stored tensors that the module lacks, trained ones of the module that were not stored, and those whose
+    shapes differ. Stored attributes are not compared.
+    """
     own = named_tensors(learner.module)
     names = sorted(name for name in {**tensors, **learner.trained_tensors()} if not name.startswith(ATTRIBUTES))
     return [name for name in names if name not in tensors or name not in own or tensors[name].shape != own[name].shape]

@@ -103,14 +103,21 @@ class Registry:
         return [*self.nights, killed] if killed else self.nights
 
     def waiting(self) -> Decision | None:
-        """Return the last decision if its challenger can be approved, and else None."""
+        """Return the last decision if its challenger can be approved, and else None.
+
+        That takes a challenger that was held or stopped, and so has a `pending` version, and a champion that is still
+        the one it was judged `against`.
+        """
         if not self.decisions:
             return None
         last = self.decisions[-1]
         return last if last.pending and last.against == self.champion_number else None
 
     def held_for_drift(self) -> Decision | None:
-        """Return the first decision since the champion changed that awaits later rows to confirm a drift, if any."""
+        """Return the first decision since the champion changed that awaits later rows to confirm a drift, if any.
+
+        Such a decision has `drifting` set, to the hashes of the files that brought the drift, which may be empty.
+        """
         decisions = (entry for entry in reversed(self.since_the_champion()) if isinstance(entry, Decision))
         return next((each for each in decisions if each.drifting is not None), None)
 
@@ -120,7 +127,7 @@ class Registry:
         return list(takewhile(lambda entry: not getattr(entry, "version", None), reversed(self._log.entries)))
 
     def unannounced(self) -> list[Decision]:
-        """List the decisions whose event has not been sent."""
+        """List the decisions that have an event for Prefect which the log does not yet record as sent."""
         sent = {entry.event for entry in self._log.entries if isinstance(entry, Announcement)}
         return [decision for decision in self.decisions if decision.event and decision.event not in sent]
 
@@ -230,7 +237,11 @@ class Registry:
         return any(isinstance(entry, Acceptance) and entry.data == data for entry in self.since_the_champion())
 
     def log_removal(self, numbers: set[int]) -> bool:
-        """Log that these versions will be deleted. Return False if the log had news, which may spare some."""
+        """Log that these versions will be deleted, unless that is logged already.
+
+        Return False, with nothing logged, if another process wrote to the log first. The caller must then choose again,
+        since a rollback may have made one of them the champion.
+        """
         fresh = sorted(numbers - self.removed)
         if fresh and not self._log.append(Removal(versions=fresh)):
             self.lease.confirm()

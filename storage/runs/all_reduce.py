@@ -181,7 +181,11 @@ class AllReduceParameter:
         return self._aggregated[partition].values
 
     def aggregated(self, partition: int) -> Gradient:
-        """Return what this object last aggregated for a partition, with each segment's count of examples."""
+        """Return what this object last aggregated for a partition, with each segment's count of examples.
+
+        A segment is one tensor's part of the flat vector. Unlike `gradient_partition`, this raises KeyError before the
+        first aggregation.
+        """
         return self._aggregated[partition]
 
     def prune(self, keep: int = 2) -> None:

@@ -44,7 +44,11 @@ class Run(RunHistory):
 
     @property
     def replayed_stops(self) -> list[float]:
-        """Where in its epoch each round of `parallel.replay` ended."""
+        """Where in its epoch each round ended in the run that `parallel.replay` names.
+
+        That setting names an earlier run whose round lengths were tuned, so that this one repeats them. Without it the
+        list is empty.
+        """
         return list(self.identity.get("replay", ()))
 
     @property
@@ -72,7 +76,11 @@ class Run(RunHistory):
 
     @property
     def outran_its_limits(self) -> bool:
-        """Whether the run once went on under wider limits, and so deleted the epoch that today's limits would save."""
+        """Whether the run has lost the weights of the epoch that today's limits would save.
+
+        The limits are max_epochs, patience and max_minutes. If the run once went on under wider ones and found a better
+        epoch, the earlier one's weights were pruned, unless it was saved. A discarded run starts again anyway.
+        """
         wanted = self.verdict.best_epoch
         return wanted != self._best_epoch and self.saved_model_of(wanted) is None and not self.is_discarded
 
@@ -128,8 +136,11 @@ class Run(RunHistory):
             self._append(Rewind(to=0, reason="Its checkpoints were discarded."))
 
     def _judge(self, epochs: list[EpochEnd]) -> Verdict:
-        """Pick the best of these epochs, and decide whether training is finished."""
-        # A refit must reach the epoch that was chosen, and the run before it has left the time for that.
+        """Pick the best of these epochs, and decide whether training is finished.
+
+        A refit, which trains again on all rows up to the epoch chosen before, ignores max_minutes. It must reach that
+        epoch, and the run before it has left the time for that.
+        """
         seconds = [] if "refit_of" in self.identity else [epoch.seconds for epoch in epochs]
         return judge([epoch.score for epoch in epochs], self._training, seconds)
 

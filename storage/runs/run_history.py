@@ -101,7 +101,10 @@ class RunHistory:
 
     @property
     def chosen_epoch(self) -> int:
-        """The epoch that it saved. While it trains, that is the best so far, and 0 before the first."""
+        """The epoch that it saved. While it trains, that is the best so far, and 0 before the first.
+
+        Without dev rows the epochs have no score, and the latest counts as the best.
+        """
         if self.is_saved:
             return self.saved_models[-1].epoch
         ranked = sorted(self.epochs, key=lambda end: end.epoch if end.score is None else end.score, reverse=True)
@@ -122,7 +125,10 @@ class RunHistory:
         return self if name == self.name else RunHistory(self.home / "runs" / name)
 
     def optimism(self, epochs: int, best_epoch: int) -> Optimism:
-        """Estimate how much picking the best of the first `epochs` flatters its dev score."""
+        """Estimate how much picking the best of the first `epochs` flatters its dev score.
+
+        It is measured from each epoch's scores on two `halves` of the dev rows: one half picks, and the other scores.
+        """
         directions = self.start.identity["training"].get("directions")
         return optimism_of([end.halves for end in self.epochs[:epochs]], best_epoch, directions)
 
@@ -132,13 +138,16 @@ class RunHistory:
             self.folder.write(_KEPT, b"This run was used by train.")
 
     def row_names(self) -> dict[str, str]:
-        """Read the name of each task's keyed rows. The result is empty if they are not known."""
+        """Read, for each task, the name of the stored set of rows that the run's data was prepared from.
+
+        The result is empty if they were never noted, or the file is damaged.
+        """
         with suppress(FileNotFoundError, DamageError):
             return read_record(self.folder, _ROW_NAMES, TypeAdapter(_RowNames)).tasks
         return {}
 
     def note_rows(self, names: Mapping[str, str]) -> None:
-        """Store the name of each task's keyed rows."""
+        """Record which stored set of rows each task's data was prepared from, so that retention keeps them."""
         if names != self.row_names():
             self.folder.write(_ROW_NAMES, pack_record(_RowNames(tasks=names)))
 

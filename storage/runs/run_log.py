@@ -44,7 +44,11 @@ class StateAddress(Record):
         return self.model_copy(update={"replays": (*self.replays, past)})
 
     def key(self, replica: int) -> str:
-        """Hash the address, so that a worker can tell whether the state that it kept is this one."""
+        """Hash the address, so that a worker can tell whether the state that it kept is this one.
+
+        It covers the stored blocks, and each round to train again after them, with this replica's mark: the hash of its
+        gradient in that round.
+        """
         blocks = [block.sha256 if block else None for block in (self.optimizer, self.private)]
         return digest([blocks, [[past.round, past.marks[replica]] for past in self.replays]])
 
@@ -82,7 +86,11 @@ class RunCheckpoint(Record):
     patches: tuple[Patch, ...] = ()
 
     def state_of(self, replica: int) -> StateAddress:
-        """Return the address of one replica's state: its stored blocks, and the rounds to train again after them."""
+        """Return the address of one replica's state: its stored blocks, and the rounds to train again after them.
+
+        `replays` are the rounds after which some states were not stored. Each has `marks`, the gradient hashes of those
+        replicas, of which only this replica's is kept. The private state is what it holds beside its optimizer.
+        """
         own = (past for past in self.replays if replica in past.marks)
         return StateAddress(
             optimizer=self.replica_states[replica],

@@ -18,7 +18,10 @@ def put_last(home: Store, run: str) -> None:
 
 
 def places_of_runs(home: Store) -> dict[str, int]:
-    """Return each run's place in the order. A run that was never noted has none."""
+    """Number the runs by when they were last worked on, with 0 for the longest ago.
+
+    A run that `put_last` never noted is left out.
+    """
     return {_run_in(name): place for place, name in enumerate(_names(home / _ORDER))}
 
 

@@ -15,12 +15,15 @@ ROUNDS_BETWEEN_STATES = 4
 
 
 def writes_every_state(config: Config) -> bool:
-    """Say whether a replica's state is stored after each round, so that it never has to be replayed."""
+    """Say whether each replica's optimizer state is stored after every round.
+
+    Otherwise a state may live only in its worker's memory, and is rebuilt after a loss by training its shards again.
+    """
     parallel = config.parallel
-    # The mean of the states needs them all. And a worker whose job may end at any time should cost only its shard.
+    # Averaging the states needs them all. A cluster may end a worker at any time, which should lose only one shard.
     if parallel.average_optimizer_state or config.compute.cluster:
         return True
-    # Which shards a replica gets may not follow from the plan.
+    # Here timing decides which shards a replica trains on, so they could not be trained again from the plan.
     return parallel.drop_stragglers or parallel.mode.dispatch is Dispatch.ON_ARRIVAL
 
 

@@ -71,7 +71,10 @@ class Member:
 
     @property
     def is_usable(self) -> bool:
-        """Whether it may be given jobs, busy or not."""
+        """Whether it may be given jobs, busy or not.
+
+        It has passed its inspection (`is_fit`), is neither paused nor closing, and has not been lost (`fate`).
+        """
         return self.is_fit and self.is_taking_work and not self.fate and self.client.status == "running"
 
     def cause_of_death(self) -> str | None:

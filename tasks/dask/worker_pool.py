@@ -70,7 +70,11 @@ class WorkerPool:
         self._watcher.start()
 
     def workers(self, most: int | None, favoured: Collection[Worker]) -> list[Worker]:
-        """Wait for usable workers, and return all or the `most` that are preferred, in the order of their names."""
+        """Wait for usable workers, and return all or the `most` that are preferred, in the order of their names.
+
+        Those that no other flow uses are preferred, and then the `favoured`, which the caller has used before. `most`
+        also counts as demand, by which a cluster that this run started is sized.
+        """
         preference = self._preference(favoured)
         with self._changed:
             self._demand = max(self._demand, most or 0)
@@ -352,7 +356,8 @@ class WorkerPool:
     def _turn_away(self, member: Member, objection: str) -> None:
         """Tell the user that a worker failed its inspection.
 
-        Raise if it is among the first, or no better one can come.
+        Raise instead while the pool's first inspections are still under way (not `_is_open`), or if the run started its
+        own cluster and has no usable worker.
         """
         if not self._is_open:
             raise InputError(f"compute.address: the worker {member} {objection}")

@@ -35,7 +35,11 @@ class _Template:
 
     @contextmanager
     def offered(self, compute: ComputeConfig) -> Iterator[None]:
-        """Start the template now, and have the run within the block use it."""
+        """Start the template now, and have the run within the block use it.
+
+        The template is the forkserver that local workers are forked from, with PyTorch already imported. Nothing
+        changes for settings or systems that cannot use it.
+        """
         self._is_offered = self._is_ready(compute)
         try:
             yield
@@ -45,7 +49,8 @@ class _Template:
     def serves(self, compute: ComputeConfig) -> bool:
         """Tell whether workers can be forked from the template, and start it if so.
 
-        A later run in the same environment finds it running. A program that has its own forkserver keeps that.
+        The template is a forkserver with PyTorch already imported, and a process can have only one. So a program whose
+        own start method is forkserver is left alone, unless `offered` has already started the template.
         """
         method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
         return self._is_offered or (method != "forkserver" and self._is_ready(compute))

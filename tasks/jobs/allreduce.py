@@ -46,7 +46,10 @@ class AllReduceJob:
 
     @property
     def has_begun(self) -> bool:
-        """Whether a worker has taken the job on. Only a job on a shared cluster tells."""
+        """Whether a worker has posted that it has taken the job on.
+
+        Only a job on a shared cluster (compute.address) posts that message, so elsewhere this stays False.
+        """
         return self.mailbox.holds(f"began-{self.rank}")
 
     def __str__(self) -> str:

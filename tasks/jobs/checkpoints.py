@@ -93,7 +93,11 @@ class CheckpointKeeper:
         self.first_buffers = _named_views(weights, parameters)[_BUFFERS].clone()
 
     def updater(self, replica: int, network: Learner) -> Updater:
-        """Make a replica's updater, with the optimizer state that it starts from."""
+        """Make a replica's updater, with the optimizer state that it starts from.
+
+        Slots, the tensors as large as their parameter such as Adam's moments, are put straight into the optimizers. The
+        state's names are noted, since only a slot that was stored before can later be stored as its changed rows.
+        """
         state = self._read_state(replica)
         self._state_names[replica] = set(state)
         slots = {name: tensor for name, tensor in state.items() if name.startswith(SLOTS)}
@@ -167,16 +171,21 @@ class CheckpointKeeper:
         return weights
 
     def _weights_key(self, patches: int) -> str:
-        """Make the cache key for the last whole weights with the first `patches` of their patches applied."""
+        """Make the cache key for the last whole weights with the first `patches` of their patches applied.
+
+        A patch is one round's weights, in which embedding tables have only their changed rows.
+        """
         blocks = [*self._before.weights, *(patch.weights for patch in self._before.patches[:patches])]
         return f"{patches} {_joined_hashes(blocks)}"
 
     def _weights_writer(
         self, network: Learner, buffers: Tensor, tables: Sequence[int]
     ) -> Callable[[], tuple[Block, ...]]:
-        """Return a function that stores the weights, as a patch if there are `tables`, on any thread.
+        """Return a function that stores the weights, and may be called on any thread.
 
-        The copy from the device is made here, since only this thread has the job's device and stream.
+        `tables` are the positions of embedding tables among the parameters. If there are any, only their changed rows
+        are stored, in a patch. The copy from the device is made here, since only this thread has the job's device and
+        stream.
         """
         if tables:
             return partial(self._write_patch, [each.detach().cpu() for each in trainable(network)], buffers, tables)

@@ -47,6 +47,10 @@ class StoreLink(Link):
     """A link through files in the store, for workers that cannot reach each other."""
 
     def __init__(self, mailbox: Mailbox, rank: int, size: int) -> None:
+        """Link the worker `rank` to the others, of `size` in all, through the mailbox.
+
+        `_exchanges` numbers the messages. `_posted` names those of the last exchange, which the next one deletes.
+        """
         super().__init__(rank, size)
         self._mailbox = mailbox
         self._exchanges = 0

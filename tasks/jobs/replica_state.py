@@ -56,7 +56,10 @@ class StateKeeper:
         return state
 
     def write(self, state: ReplicaState) -> StateAddress:
-        """Store the replica's state as blocks of this round, and return their address."""
+        """Store the replica's state as blocks of this round, and return their address.
+
+        The `private` state is what some modes keep beside the optimizer's, such as what compression left out.
+        """
         blocks = self.spec.blocks
         optimizer = write_block(blocks, block_label(self.round, "optimizer", self.replica), state.optimizer)
         if not state.private:
@@ -65,9 +68,10 @@ class StateKeeper:
         return StateAddress(optimizer=optimizer, private=private)
 
     def write_for(self, address: StateAddress, state: ReplicaState) -> StateAddress:
-        """Store a state that so far only a replay of `address` could give, and return its new address.
+        """Store a state that was only in memory, and return its new address.
 
-        A receipt leads from the old address to the new one, so that a retry need not train those shards again.
+        So far the state could be had from `address` only by training some shards again. A receipt leads from the old
+        address to the new one, so that a retry need not do that.
         """
         written = self.write(state)
         write_receipt(self.spec.blocks, self._receipt_name(address), StateReceipt(state=written))

@@ -97,6 +97,7 @@ def _cached_partition(spec: RunSpec, partition: int, block: Block) -> Tensor | N
 def _cache_name(spec: RunSpec, partition: int, block: Block) -> str:
     """Name a partition's place in the worker's cache.
 
-    With topk, odd and even rounds each have a place, since the dev rows may be scored after the next reduce.
+    With topk compression (`is_sparse`), odd and even rounds each have a place, since the dev rows may be scored with
+    one round's weights after the next round's have been made.
     """
     return f"weights {partition} {round_of(block) % 2 if spec.config.parallel.is_sparse else 0}"
