@@ -208,7 +208,7 @@ def _task_gap(found: np.ndarray, graph: Graph, network: Network, rows: pa.Table)
 
 
 def _made_up_rows(schema: TaskSchema, size: int) -> pa.Table:
-    """Make up `size` rows of a table, or one row with `size` words."""
+    """Make up inputs to check an export on: `size` rows of a table, or one text or sentence of `size` words."""
     random = np.random.default_rng(size)
     if isinstance(schema.features, Features):
         return _made_up_table(schema.features, size, random)

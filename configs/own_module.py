@@ -29,8 +29,9 @@ def with_default_sync(given: Any) -> Any:
 
 
 def fewest_rounds(steps: float) -> int:
-    """Return the fewest rounds of averaging in an epoch of that many steps.
+    """Return the fewest rounds of averaging in an epoch of that many steps, for runs that need short rounds.
 
-    Deep networks drift apart sooner, and topk sends only a part of the changes in each round.
+    Those are runs of a user's own module, since the replicas of a deep network drift apart sooner, and runs with topk
+    compression, which sends only a part of the changes in each round.
     """
     return min(_ROUNDS_PER_EPOCH, int(steps / _FEWEST_STEPS_IN_A_ROUND))

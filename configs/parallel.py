@@ -163,7 +163,10 @@ class ParallelConfig(Section):
 
     @property
     def staleness(self) -> int:
-        """The most commits that may come between a shard's start and its arrival."""
+        """The most updates of the global weights that may happen while one shard trains.
+
+        It is 0 unless the mode applies each shard's result as it arrives, as async does.
+        """
         if self.mode.dispatch is not Dispatch.ON_ARRIVAL:
             return 0
         return _STALENESS_PER_REPLICA * self.replicas if self.max_staleness is None else self.max_staleness

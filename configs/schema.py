@@ -175,7 +175,7 @@ class Config(Section):
 
     @property
     def names_a_gate_metric(self) -> bool:
-        """Whether a challenger is to lead on a metric that the user chose."""
+        """Whether retrain.metric, which compares a new model with the champion, is set to other than its default."""
         return self.retrain.metric not in (None, self.model_kind.default_metric)
 
     def named_metrics(self) -> dict[str, str]:

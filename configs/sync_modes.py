@@ -62,9 +62,11 @@ class SyncMode:
     def step(
         self, mean: "Tensor", state: OuterState, settings: OuterSettings, at: Update
     ) -> tuple["Tensor", OuterState]:
-        """Turn the replicas' mean move into what to subtract from the weights, and the next state.
+        """Turn the replicas' mean change into what to subtract from the global weights, and the next state.
 
-        It must work element by element, so that the number of partitions leaves no trace in the bits.
+        `state` is what the mode carries between updates, such as momentum. Plain averaging has none, and takes the mean
+        as it is. An override must work element by element, so that the result is the same however the weights are
+        partitioned.
         """
         return mean, {}
 

@@ -355,7 +355,7 @@ class TaskConfig(Section):
         return self.dev_fraction
 
     def holdout_columns(self, split: str) -> list[str]:
-        """List the columns by which that split's rows are held out."""
+        """List the group and time columns, by which dev rows are held out. Only the train split needs them."""
         if split != "train":
             return []
         return [column for column in (self.group, self.time_column) if column is not None]

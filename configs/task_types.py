@@ -23,7 +23,7 @@ class Inputs:
     has_heads: bool = False
 
     def load(self, part: str) -> Any:
-        """Import the class that the field `part` names."""
+        """Import the class that the field `part` names: "layout", "corpus" or "branch"."""
         return resolve_name(getattr(self, part))
 
 

@@ -86,7 +86,10 @@ def _flattened(given: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str
 
 
 def _is_a_section(value: Any) -> bool:
-    """Tell whether a value holds further keys. In a range, low and high are single numbers."""
+    """Tell whether a value is a nested section of settings, and not a range or a list of choices.
+
+    Any mapping that is not empty is one, unless its `low` or `high` is a single value, which makes it a range.
+    """
     if not (isinstance(value, Mapping) and value):
         return False
     return all(isinstance(value[end], Mapping | list) for end in ("low", "high") if end in value)

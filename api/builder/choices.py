@@ -89,7 +89,8 @@ class Choices:
     def from_epoch(self, epoch: int, end: int | None) -> Self:
         """Return the choices for training on from `epoch`, up to `end`.
 
-        Without `end`, training stops where the builder planned. From there on, it trains for as many epochs again.
+        Without `end`, training stops at the epoch that the builder planned. If `epoch` has already reached that one, it
+        trains for the planned number of epochs again.
         """
         if end is None:
             planned = self.begin_epoch + self._epoch_count()

@@ -46,6 +46,7 @@ class _Relay:
         self._given = given
         self._choices = choices
         self._batch_ends = BatchEndCaller(choices.batch_end)
+        # Added to the flow's epoch, which counts from 1, it gives the builder's.
         self._epoch_offset = choices.begin_epoch - 1
 
     def handle(self, event: Event) -> None:

@@ -234,7 +234,10 @@ def _describe_run(run: RunHistory, registry: Registry) -> dict[str, Any]:
 
 
 def _describe_nights(registry: Registry) -> list[dict[str, Any]]:
-    """Describe each night as --json prints it."""
+    """Describe each night, which is one run of retrain, as --json prints it.
+
+    The last one is included even if its process was killed before it logged an outcome.
+    """
     shown = {"at", "reason", "run", "against", "version", "row_changes"}
     return [
         {"night": number, "outcome": night.outcome, "version": None} | night.model_dump(mode="json", include=shown)

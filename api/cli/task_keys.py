@@ -58,7 +58,11 @@ class FileSurvey:
 
     @property
     def task_type(self) -> str:
-        """The task's type: regression if the target holds amounts, and else classification."""
+        """The task's type: regression if the target holds amounts, and else classification.
+
+        Plain numbers are amounts if they have fractions or many distinct values. Durations, and numbers with a unit
+        such as 12 kg, are counted as words, and are amounts only if they have many distinct values.
+        """
         target = self.target
         if target.suffix or target.holds_durations:
             is_amount = len(target.words.counts) > _MOST_NUMBERED_CLASSES

@@ -64,7 +64,7 @@ class DataWarnings:
         return self._unlabelled_rows
 
     def rows(self, files: Sequence[Table]) -> Iterator[Rows]:
-        """Yield every block that has rows. Files with no row between them are an error."""
+        """Yield every block that has rows, and raise NoRowsError at the end if no file had any."""
         yield from self.blocks(files)
         self.require_rows()
 

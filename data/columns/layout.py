@@ -93,7 +93,7 @@ class Layout:
 
     @property
     def identifying_columns(self) -> list[str]:
-        """The converted columns that decide whether a row is held out."""
+        """The converted columns whose values identify a row, and so decide whether it is held out for dev."""
         return [*self.numbers, *self.categories, *self.converted_texts]
 
     def with_labels(self, rows: Rows) -> Rows:
@@ -170,7 +170,11 @@ class Layout:
         return respelt(labels, self._renamed) if self.settings.read.labels or self.truth_labels else labels
 
     def _renamed(self, written: str, usual: str) -> str:
-        """Apply read.labels, and then the model's spelling of true and false. `usual` is the canonical form."""
+        """Rename a label by read.labels, and spell any form of true or false as the model does.
+
+        `written` is the label as the file has it, and `usual` its canonical form. read.labels may list either, and the
+        written one wins.
+        """
         renames = self.settings.read.labels
         label = renames.get(written, renames.get(usual, written))
         truth = TRUTHS.get((usual if label == written else label).lower())

@@ -15,6 +15,7 @@ class Memo:
     """A cache for columns in which a value's reading depends on that value alone."""
 
     def __init__(self) -> None:
+        # Each converted value, by column, type and raw value. The type keeps 1, 1.0 and True apart.
         self._known: dict[tuple[str, type, Any], pa.Array] = {}
 
     def converted(

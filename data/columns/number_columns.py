@@ -44,6 +44,7 @@ class NumberColumns:
     def __init__(self, rows: Rows, read: ReadConfig, limits: Mapping[str, tuple[float, float]], memo: Memo) -> None:
         self._rows = rows
         self._read = read
+        # How the model learnt to read its columns, such as which are dates or durations.
         self._readings = rows.notation.knows
         self._limits = limits
         self._memo = memo
@@ -215,7 +216,8 @@ class NumberColumns:
     def _longest_plausible_seconds(self, name: str) -> float:
         """Return the most seconds for which a value such as 59:30 may be read as hours and minutes.
 
-        Beyond that, it is nearer to training's durations as minutes and seconds.
+        The other reading, minutes and seconds, is 60 times shorter. The bound lies halfway between the two on a log
+        scale, starting from training's longest duration. It is at most a day, but never below where the model clips.
         """
         low, high = self._limits[name]
         longest = high - _training_width(low, high)
@@ -409,5 +411,8 @@ def _training_width(low: float, high: float) -> float:
 
 
 def _is_truth_word(value: object) -> bool:
-    """Say whether a value spells true or false. Other numbers depend on their file, or may have to be counted."""
+    """Say whether a value spells true or false, so that its conversion may be cached.
+
+    Other values may not be: a number's reading depends on its file's notation, and an infinite one must be counted.
+    """
     return str(value).lower() in TRUTHS

@@ -49,7 +49,8 @@ class ColumnSummary(ColumnCounts):
     def codes(self) -> dict[str, str]:
         """A map from each number to its code with leading zeros, such as 1001 to 01001.
 
-        It is empty unless some rows may have lost their zeros, since in text 1 and 01 may be different values.
+        It is empty unless some rows may have lost their zeros: the file stores numbers as such, or all codes have one
+        full width. Otherwise 1 and 01 may be different values. A number with two padded spellings is left out.
         """
         widths = set(map(len, self.padded.counts))
         numbers = Counter(each.lstrip("0") for each in self.padded.counts)
@@ -60,7 +61,11 @@ class ColumnSummary(ColumnCounts):
 
     @property
     def holds_numbers(self) -> bool:
-        """Whether it holds numbers. A few stray words are then reported, and do not make categories of it all."""
+        """Whether it holds numbers, plain or with a shared unit such as kg, that are not codes such as 01001.
+
+        Words among plain numbers are tolerated if they are a small share of the rows, or if a few distinct ones, such
+        as unknown, stand among many distinct numbers.
+        """
         numbers = self.numbers
         words = self.words.rows
         few_markers = len(self.words.counts) <= _FEW_WORDS and len(self.some_numbers) > MANY_NUMBERS
@@ -104,7 +109,11 @@ class ColumnSummary(ColumnCounts):
 
     @property
     def holds_dates(self) -> bool:
-        """Whether it holds dates, of which some may be a spreadsheet's day numbers, or such as 20240131."""
+        """Whether nearly all its values are dates, and it does not hold durations.
+
+        Numbers count as dates too if all lie in the range of a spreadsheet's day numbers, or of dates such as 20240131,
+        and the written dates beside them are more than a few strays.
+        """
         are_days = any(first <= self.lowest and self.highest <= last for first, last in (SHEET_DAYS, COMPACT_DAYS))
         days = self.numbers if are_days and self.dates > _STRAY_SHARE * self.numbers else 0
         return self._is_mostly(self.dates + days) and not self.holds_durations
@@ -239,6 +248,10 @@ class ColumnSummary(ColumnCounts):
 
 
 def dotted_order(columns: Iterable[ColumnSummary]) -> DateOrder | None:
-    """Settle the order of dates such as 01.02.2024. They start with the day, unless a task's plainly do not."""
+    """Settle whether the day or the month is first in dates such as 01.02.2024, over all of a task's date columns.
+
+    It is the day, unless the dates plainly show the month first. Return None if they show both orders, or if too few
+    show the month first to be sure.
+    """
     shown = sum((each.dotted for each in columns if each.holds_dates), Evidence())
     return None if shown.is_mixed else shown.order_against("day_first")

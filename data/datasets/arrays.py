@@ -60,7 +60,7 @@ class Arrays:
         return len(self.dataset)
 
     def __getitem__(self, row: int) -> Examples:
-        """Draw a row of the Dataset afresh."""
+        """Read a row of the Dataset anew. Its target is the item's own, or else from the targets given apart."""
         inputs, *own = self._item(self.dataset[row])
         target = own[0][0] if own else self._listed_targets[row]
         return {"inputs": inputs[0], "target": target}
@@ -212,7 +212,11 @@ class Arrays:
         return self._targets if is_name else None
 
     def _separate_targets(self) -> Tensor | None:
-        """Read the targets if they were given apart from the inputs."""
+        """Read the targets that were given apart from the inputs, as values or as paths of .npy files.
+
+        Return None if there are none, or if they are the name of a column. A list is taken for paths only if every item
+        ends in .npy.
+        """
         if self._targets is None or self._target_name:
             return None
         are_words = isinstance(self._targets, list) and not all(str(each).endswith(".npy") for each in self._targets)

@@ -82,15 +82,18 @@ def parent_model(config: Config) -> StoredModel | None:
 def _parent_folder(config: Config) -> Store:
     """Find the folder of model.init_from's weights.
 
-    An incremental update starts from those that are served. Any other run starts from those before the refit, which
-    never saw the dev rows.
+    A refit trains a model again on its dev rows too. An incremental update starts from the served weights, after any
+    refit. Any other run starts from those before it, which never saw the dev rows.
     """
     folder = Store(str(config.model.init_from))
     return folder if isinstance(config.training, UpdateConfig) else before_refit(folder)
 
 
 def ancestors_in(parent: StoredModel, tasks: Mapping[str, TaskConfig]) -> dict[str, str]:
-    """Map each task to the parent's task of the same name and type. Two lone tasks need not share the name."""
+    """Map each task's name to that of the parent model's task with the same name and type, if it has one.
+
+    If both models have only one task, the names may differ.
+    """
     types = parent.task_types
     are_lone = len(tasks) == 1 and len(types) == 1
     old_names = list(types) if are_lone else list(tasks)

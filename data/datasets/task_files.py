@@ -214,7 +214,11 @@ def require_columns(origin: str, columns: Sequence[str], wanted: Sequence[str], 
 
 
 def _require_named_columns(key: str, task: TaskConfig, split: str, file: TableFile, columns: Sequence[str]) -> None:
-    """Check that a file has the columns that the task's settings name, as far as its split needs them."""
+    """Check that a file has the columns that the task's settings name, as far as its split needs them.
+
+    Only training files need the group and time columns, and test files need no `task.key` columns. `key` is the task's
+    place in the config, for the error.
+    """
     for setting, column in task.named_columns.items():
         if column not in columns and (split == "train" or column not in task.holdout_columns("train")):
             raise _no_such_column(f"{key}.{setting} is", column, str(file), columns)

@@ -122,7 +122,9 @@ class _Splitter:
         self._lines = lines
         self.dialect = dialect
         self._line = line
+        # Warnings about quoted values that span many lines, kept until they go out with their block.
         self._notes: list[str] = []
+        # The table's width, which `blocks` sets.
         self._columns = 0
 
     def record(self) -> RawRow:

@@ -29,6 +29,7 @@ class DictRows:
         self._wanted = list(wanted)
         self._read = read
         self._holds_lists = holds_lists
+        # Most dicts have the same keys, so each set of keys is matched to the wanted columns once.
         self._keys_among = lru_cache(maxsize=64)(self._match)
 
     def converted(self, dicts: Sequence[Dict], convert: Callable[[Rows], Result]) -> Iterator[Result]:
@@ -94,9 +95,13 @@ class DictRows:
 
 
 def _each_alone(rows: Rows, convert: Callable[[Rows], Result]) -> Result:
-    """Convert the rows so that no row's notation affects how another is read."""
+    """Convert the rows by training's notation: its decimal mark and its order of day and month.
+
+    If that fails, convert them again, with each row's notation judged from that row alone. So no row affects how
+    another is read.
+    """
     try:
-        # Most rows are written as in training, and then what they show need not be looked at.
+        # Most rows are written as in training, and this way is quicker.
         return convert(rows)
     except InputError:
         return convert(replace(rows, stand_alone=True))

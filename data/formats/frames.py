@@ -38,7 +38,10 @@ class FrameTable:
         return list(self._frame.columns)
 
     def blocks(self) -> Iterator[Rows]:
-        """Yield the rows in blocks. An empty frame gives one empty block."""
+        """Yield the rows in blocks, all with the decimal marks and date order that the first one shows.
+
+        Rows of totals are kept, marked or left out, as `sums` says. An empty frame gives one empty block.
+        """
         return without_sums(lambda: with_notation(self._blocks(), self._wanted), self._wanted, self._read, self._sums)
 
     def _blocks(self) -> Iterator[Rows]:

@@ -109,7 +109,7 @@ def _plan_reading(metadata: pq.FileMetaData, columns: int) -> tuple[list[int], i
 
 
 def _looks_short(chunk: pq.ColumnChunkMetaData) -> bool:
-    """Say whether a chunk's lowest and highest values are short, which is all that its description tells."""
+    """Guess whether a column chunk's values are short, from the minimum and maximum in its statistics."""
     ends = chunk.statistics
     return bool(ends and ends.has_min_max and max(len(ends.min_raw), len(ends.max_raw)) < _SHORT_VALUE)
 

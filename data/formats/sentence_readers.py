@@ -50,7 +50,11 @@ def open_sentences(
 
 
 def _looks_like_columns(file: SentenceFile) -> bool:
-    """Say whether a file has tabs, or runs of several lines that all have as many fields and end in a blank line."""
+    """Guess from its first lines whether a file has one token on each line, as in CoNLL.
+
+    It does if it has tabs. Otherwise all lines must have the same number of fields, and two must be adjacent. With
+    several fields there must also be a blank line, as between sentences.
+    """
     with file.open_text() as text:
         lines = [line.strip(BLANK) for line in islice(text, _OPENING_LINES)]
     widths = {len(line.split()) for line in lines if line and not line.startswith("-DOCSTART-")}

@@ -116,7 +116,10 @@ class _Workbook(TableFile):
         return sheets[best[0]]
 
     def _records(self, sheet: _Sheet, *, computed: bool) -> Iterator[RawRow]:
-        """Yield the rows that hold anything, without their empty last cells."""
+        """Yield the rows that hold anything, without their empty last cells.
+
+        If `computed`, a formula's cell gives its saved result.
+        """
         with self._parsing():
             for number, fields in islice(enumerate(sheet.rows(computed), start=1), self.read.skip_lines, None):
                 while fields and not fields[-1].strip():

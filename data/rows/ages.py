@@ -53,7 +53,11 @@ class Timeline:
         return cls(mapped_rows(lambda night, place: night * float(count) + place, nights.head(count), order))
 
     def ages(self, length: Length, rows: int) -> DiskArray:
-        """Compute each row's age as a multiple of `length`. A length in percent is that share of `rows`."""
+        """Compute each row's age as a multiple of `length`.
+
+        For a length of time, the age is the time before `present`. For a number of rows, or a percentage of `rows`, it
+        is the number of newer rows.
+        """
         if length.unit is Unit.SECONDS:
             return mapped_rows(lambda seconds: seconds / length.amount, self._seconds_before_the_present())
         amount = length.amount * rows / 100 if length.unit is Unit.PERCENT else length.amount
@@ -81,7 +85,10 @@ class Timeline:
 
     @cached_property
     def present(self) -> float:
-        """The moment from which durations are measured: the newest, apart from a few rows far past all others."""
+        """The moment from which ages are measured: the newest, ignoring a few outliers such as a mistyped year.
+
+        Outliers are the last few rows after a gap of more than twice the longest among the other recent rows.
+        """
         tails = [np.sort(block[np.isfinite(block)])[-_RECENT_ROWS:] for block in self.moments.blocks()]
         recent = np.sort(np.concatenate(tails))[-_RECENT_ROWS:]
         pauses = np.diff(recent)
@@ -176,7 +183,10 @@ def _effective_rows(half_lives: DiskArray, is_forgotten: DiskArray) -> int:
 
 
 def _require_rows(setting: str, given: object, before: int, after: int) -> None:
-    """Refuse a window or a half-life that turns enough rows into too few."""
+    """Refuse a window or a half-life that leaves too few rows, unless there were too few already.
+
+    `before` and `after` count the rows without and with it. A value that ends in m gets a hint that m means minutes.
+    """
     if after < FEWEST_COMPARED_ROWS <= before:
         hint = f" {_MINUTES}" if str(given).endswith("m") else ""
         raise AgeError(

@@ -96,7 +96,10 @@ class DiskArray:
         return (self[span] for span in self.spans())
 
     def _by_window(self, places: Places) -> Iterator[Places]:
-        """Group the positions in `places` by the part of the file that they point to."""
+        """Yield indices into `places`, grouped by the window of the file that they point to.
+
+        Each window's pages are released before the next, so that random access keeps only one in memory.
+        """
         windows = places // self._window
         order = np.argsort(windows, kind="stable")
         for part in np.split(order, np.flatnonzero(np.diff(windows[order])) + 1):

@@ -58,7 +58,7 @@ class RowCounts(Record):
 
     @property
     def used(self) -> int:
-        """The rows that the model learns from or is scored on."""
+        """The number of training and dev rows, plus those that the starting weights have already learnt."""
         return self.train + self.dev + self.inherited
 
 
@@ -152,7 +152,10 @@ class Lineage:
         return concatenated(self.keys_marked(RowMark.TRAIN | RowMark.INHERITED), self.ancestors)
 
     def learnt_keys(self, *, is_refit: bool) -> DiskArray:
-        """Return the keys that the served weights have learnt, which after a refit include the dev rows."""
+        """Return the keys of the rows that the served weights have learnt.
+
+        A refit trains again on the dev rows too, so it adds those, except any that are reserved from all training.
+        """
         if not is_refit:
             return self.trained_keys()
         is_added = mapped_rows(lambda own: has(own, RowMark.DEV) & ~has(own, RowMark.RESERVED), self.marks)
@@ -214,7 +217,7 @@ class KeyedRows:
         return RowBlocks.of(self.home)
 
     def variant(self, suffix: str) -> "KeyedRows":
-        """Return the address of the same rows with other marks, as for a refit."""
+        """Return the address of the same rows with other marks, as for a refit, in which dev rows become train rows."""
         return KeyedRows(self.home, f"{self.name}.{suffix}")
 
     def exists(self) -> bool:

@@ -176,7 +176,12 @@ class Keying:
         rows.publish(index)
 
     def _is_plain_split(self, found: FoundRows, marks: DiskArray) -> bool:
-        """Say whether the files and the settings alone decide which rows are for training and which for dev."""
+        """Say whether the files and the settings alone decide which rows are for training and which for dev.
+
+        They do not if the split depends on another model: that of model.init_from (`start`), or an earlier one whose
+        rows stay in train or dev as they were. Nor do they if the time column in use is not the one that the config
+        names, or if any row is in neither train nor dev.
+        """
         if self.start or (self.earlier and self.keeps_sides) or found.time != self.task.time_column:
             return False
         return count_marked(marks, RowMark.TRAIN | RowMark.DEV) == len(marks)
@@ -228,7 +233,11 @@ class Keying:
         return None
 
     def _hand_out_keys(self, found: FoundRows, row_id: RowId | None, matching: Matching | None) -> RowKeys:
-        """Give each row its key. With an id, equal rows are copies only if their ids are equal too."""
+        """Give each row its key: that of the earlier model's row which `matching` pairs it with, or else a new one.
+
+        Copies of a row share a key. With an id, equal rows are copies only if their ids are equal too. A file's name
+        (`UNLESS_MOVED`) is the exception, since the same content under another name is the same file.
+        """
         ids = found.values.only(row_id.columns).hashes() if row_id else None
         copies = found.copies
         if ids is not None and row_id and row_id.trust is not IdTrust.UNLESS_MOVED:
@@ -399,13 +408,19 @@ class Keying:
         return Lineage(lineage.keys, without_seen_rows(lineage.marks, is_seen), trained), seen
 
     def _keys_in(self, other: EarlierRows, found: FoundRows, row_id: RowId | None) -> DiskArray:
-        """Return the keys that tonight's rows have among another model's rows."""
+        """Return the keys that tonight's rows have among another model's rows.
+
+        The id is not used if it turns out to be numbered anew since that model's export.
+        """
         matching = self._match(other, found, row_id)
         usable = None if matching.is_renumbered else row_id
         return replace(self, earlier=other)._hand_out_keys(found, usable, matching).keys
 
     def _match(self, earlier: EarlierRows, found: FoundRows, row_id: RowId | None) -> Matching:
-        """Pair tonight's rows with an earlier model's."""
+        """Pair tonight's rows with an earlier model's, comparing their times too if both have the same time column.
+
+        `earlier.tonight` has tonight's rows in the form in which that model stored its own, if that form is another.
+        """
         # Rows that are compared in encoded form lack the time.
         are_timed = found.times is not None and earlier.time == found.time and earlier.values.has_column(TIME)
         return Matching(earlier.values, earlier.tonight or found.values, row_id, are_timed=are_timed)

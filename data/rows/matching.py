@@ -69,6 +69,7 @@ class Pairs:
 
     def __init__(self, old_rows: int, new_rows: int) -> None:
         self.partners = mapped_rows(lambda zeros: zeros + UNPAIRED, DiskArray(new_rows, np.int64))
+        # Whether each old row has a partner. `count` is the number of pairs.
         self.is_taken = DiskArray(old_rows, bool)
         self.count = 0
 

@@ -103,7 +103,7 @@ class Matcher:
 
     @property
     def rewritten(self) -> NDArray[np.bool_]:
-        """Whether each column is left out."""
+        """Whether each column is left out when rows are hashed, which an infinite rounding step stands for."""
         return np.isinf(self.grids)
 
     def keys(self, rows: Matrix) -> list[Hashes]:
@@ -222,7 +222,7 @@ def _columns_to_leave_out(
 
 
 def _gaps(probes: Matrix, rows: Matrix, columns: Sequence[int]) -> Iterator[Matrix]:
-    """Yield, for each of these columns, the distance of every probe from every row."""
+    """Yield, for each of these columns, the absolute difference between each row of `probes` and each of `rows`."""
     return (np.abs(probes[:, column, None] - np.ascontiguousarray(rows[:, column])) for column in columns)
 
 
