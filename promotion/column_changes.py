@@ -57,7 +57,11 @@ class Column:
 
     @property
     def order(self) -> RowOrder:
-        """How the column's values followed one another in training. Rewritten rows have no season to allow for."""
+        """How alike the column's neighbouring rows were in training, which tells how far a season may move it.
+
+        If that was not recorded, they count as fully alike. If the values are of the training rows themselves,
+        rewritten, no season explains a change, so they count as shuffled, unless they are dates.
+        """
         known = self.before.order or RowOrder(repeats=1.0, trend=1.0)
         if self.is_rewritten and not self.is_date:
             return RowOrder(counts_rows=known.counts_rows)
@@ -75,12 +79,12 @@ class Column:
 
     @cached_property
     def shift(self) -> float:
-        """The distance from training, less what chance gives so few rows."""
+        """The share of rows that would have to change to match training, less what chance gives so few rows."""
         return self.now.shift_from(self.before) - self.noise
 
     @property
     def noise(self) -> float:
-        """The distance from training that chance alone may give so few rows."""
+        """The `shift_from` distance to training that sampling so few rows may give by chance alone."""
         return math.sqrt(RARE_CHANCE / 2 / len(self.values)) / 2
 
     @cached_property

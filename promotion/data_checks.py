@@ -258,7 +258,11 @@ class DataChecks:
 
 
 def most_shifted(columns: Mapping[str, Column]) -> list[Column]:
-    """List the columns that have moved furthest, rewritten ones first, without dates and weights."""
+    """List the few columns whose distributions have moved furthest from training.
+
+    Those whose values changed in the training rows themselves come first. Dates, row weights and columns with too few
+    values are left out.
+    """
     others = (each for each in columns.values() if each.name != WEIGHT)
     plain = (each for each in others if not each.is_date and len(each.values) >= FEWEST_ROWS)
     return sorted(plain, key=lambda each: (not each.is_rewritten, -each.shift))[:MOST_PAIRED_COLUMNS]

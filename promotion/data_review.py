@@ -165,7 +165,11 @@ class DataReview:
 
 
 def has_lost_its_skill(found: TaskEvaluation, promised: TaskEvaluation) -> bool:
-    """Tell whether a model that had skill on its dev rows, `promised`, clearly has next to none on others, `found`."""
+    """Tell whether a model that had skill on its dev rows, `promised`, clearly has next to none on others, `found`.
+
+    Both its skill and the correlation of its predictions with the targets must have fallen to a small share, and the
+    correlation by more than chance explains. `evidence` is that correlation in standard errors.
+    """
     if promised.evidence < CLEAR_EVIDENCE or found.metrics[SKILL] > KEPT_CORRELATION * promised.metrics[SKILL]:
         return False
     error = 1 / math.sqrt(found.effective_rows)

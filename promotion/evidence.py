@@ -67,10 +67,12 @@ class TaskEvidence:
 
     @property
     def on_new_rows(self) -> list[Paired]:
+        """The comparisons on new rows that could be made: before the challenger's refit, and after it."""
         return [each for each in (self.new, self.new_after_refit) if each]
 
     @property
     def is_rewritten(self) -> bool:
+        """Whether more of the champion's rows changed, repeat or vanished than ordinary corrections explain."""
         return self.rewritten >= REWRITTEN_SHARE
 
 
@@ -132,7 +134,11 @@ class Circumstances:
         return max(CLEAR_LOSS, CLEAR_EVIDENCE * self.luck(task))
 
     def luck(self, task: str) -> float:
-        """The standard deviation of the earlier changes, which is what training anew does to this model's error."""
+        """Estimate how much retraining moves a task's error by chance, as a share of that error.
+
+        It is a robust standard deviation, from the median absolute deviation, of the changes on old rows at earlier
+        promotions. With too few promotions it is 0.
+        """
         changes = np.array(self.earlier_changes.get(task, ()))
         if len(changes) < FEWEST_PROMOTIONS:
             return 0.0

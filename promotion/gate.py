@@ -124,7 +124,12 @@ def check_gate(config: Config, schemas: Mapping[str, TaskSchema]) -> None:
 def _against_the_data(
     task: str, harm: str, evidence: TaskEvidence, night: Circumstances, losses: Mapping[str, float]
 ) -> Ruling:
-    """Stop the night, or only reject the challenger if new settings, growth or bad luck may as well be the cause."""
+    """Rule on a challenger that did `harm`: stop the run if the data is to blame, or else only reject it.
+
+    Rewritten old rows always stop it. Otherwise it is rejected if changed settings may be the cause, or if the new rows
+    look sound: they bring new labels or ids, or the champion does as usual on them, and the challenger has learnt any
+    that the champion cannot take.
+    """
     has_sound_rows = (night.has_grown or task in night.has_usual_new_rows) and evidence.unknown is UnknownRows.LEARNT
     # New settings cannot be why the champion fails.
     may_be_the_settings = not night.has_same_settings and task not in night.fails_on_new_rows
@@ -167,7 +172,11 @@ def _is_within_a_negative_margin(pair: Paired | None, config: Config) -> bool:
 
 
 def _is_paid_for(task: str, evidence: TaskEvidence, night: Circumstances, config: Config) -> bool:
-    """Whether the rows that only the challenger can take make up for its loss on the old ones."""
+    """Whether the challenger's gain on rows with new labels or ids makes up for its loss on the old rows.
+
+    It does if the loss on both sets together is within what is allowed. It never does if a file has stopped an earlier
+    run, which makes this one suspect.
+    """
     if evidence.old_and_unknown is None or night.is_suspect:
         return False
     with_them = replace(evidence, old=evidence.old_and_unknown)
@@ -212,7 +221,11 @@ def _demands_on_callers(comparison: Comparison) -> Iterator[str]:
 
 
 def _has_to_lead(comparison: Comparison, night: Circumstances, config: Config) -> bool:
-    """Whether a challenger that is only as good as the champion, within the noise, is not enough."""
+    """Whether the challenger must beat the champion on the dev rows, so that a tie within the noise is not enough.
+
+    It must if the data is unchanged, if the user set a margin or a metric, if a module's loss may have been redefined,
+    or if some task has no comparison on old rows. With no champion to compare, it need not.
+    """
     if not comparison.champion:
         return False
     has_intervals = all(task in comparison.evidence and comparison.evidence[task].old for task in comparison.champion)
@@ -289,7 +302,10 @@ def _described(task: str, comparison: Comparison) -> Iterator[str]:
 
 
 def _losses_by_luck(comparison: Comparison, night: Circumstances) -> Iterator[str]:
-    """Say why a loss that reads as clear does not count."""
+    """Yield a sentence for each task whose clear rise in error was let pass, as within the luck of retraining.
+
+    That luck is judged from how the error varied between earlier versions.
+    """
     for task, evidence in comparison.evidence.items():
         differences = [each.difference for each in (evidence.old, evidence.new) if each]
         losses = [each.change for each in differences if each.is_loss(CLEAR_LOSS, CLEAR_ERRORS)]
@@ -325,7 +341,11 @@ def _objections(comparison: Comparison, night: Circumstances, config: Config) ->
 
 
 def _has_skill(comparison: Comparison, task: str, config: Config) -> bool:
-    """Whether the challenger clearly beats the baseline, on its dev rows or on its reference rows."""
+    """Whether the challenger clearly beats the baseline, on its dev rows or on its reference rows.
+
+    Reference rows are held out even from a refit. The skill must be above `retrain.min_skill`, and the predictions must
+    correlate with the targets by enough standard errors, their `evidence`.
+    """
     # The newest rows may be hard for any model that has not been refitted on them.
     findings = filter(None, [comparison.own[task], comparison.on_own_reference.get(task)])
     return any(each.metrics[SKILL] > config.retrain.min_skill and each.evidence >= CLEAR_EVIDENCE for each in findings)

@@ -59,10 +59,10 @@ def judged_segments(breakdowns: Mapping[str, Breakdown]) -> list[JudgedSegment]:
 
 
 def _luck(changes: Sequence[float]) -> float:
-    """Estimate how far training anew moves the error of a segment, from the changes in the others.
+    """Estimate how far retraining moves a segment's error by chance, from the `changes` in the other segments.
 
-    Another seed alone makes a model truly worse in some segments and better in others. Only the losses count, twice,
-    since gains may come from more data.
+    Another seed alone makes a model truly worse in some segments and better in others. Gains may also come from more
+    data, so this is the root mean square of the rises alone, with their squares doubled to stand for both sides.
     """
     return math.sqrt(2 * fmean(max(change, 0) ** 2 for change in changes)) if changes else 0.0
 

@@ -101,7 +101,10 @@ def few_items(learner: ModuleLearner, files: Sequence[Path], most: int, seed: in
 
 @torch.no_grad()
 def predicted(learner: ModuleLearner, host: ModuleLearner, items: Sequence[Any]) -> Columns:
-    """Predict the output columns for these items, which `host` collates."""
+    """Predict the output columns for these items with `learner`.
+
+    `host` is the learner on the CPU that collates them. If the module has its own `collate`, each item is a batch.
+    """
     # A collate of the user's may sort its items, which would part the rows from their sources.
     batches = [[each] for each in items] if host.method("collate") else [list(items)]
     parts = [columns_of(learner.eval().predict(host.eval().collate(each)), len(each)) for each in batches]

@@ -54,7 +54,7 @@ class PartProfile(Record):
 
     @property
     def varies(self) -> bool:
-        """Whether the part differs between items."""
+        """Whether this part of the items takes several values, or differs in its root mean square between items."""
         return len(self.shares) > 1 or len(set(self.sizes)) > 1
 
     @classmethod

@@ -31,6 +31,10 @@ class ModuleReplica(Replica):
         traced: bool,
         precision: Precision,
     ) -> None:
+        """Set up a replica that trains on `steps`. The random seed of each is derived from `seed` and its number.
+
+        The base class gets no batches and no loss functions, since `steps` and the module's `step` take their place.
+        """
         super().__init__(network, context, iter(()), {}, traced=traced, precision=precision)
         self._learner = network
         self._steps = enumerate(steps)

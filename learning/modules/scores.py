@@ -64,7 +64,10 @@ class Scores(ValueTally):
 
     @property
     def standard_error(self) -> float:
-        """The standard error of the loss, which is infinite if there are too few measurements to tell."""
+        """The standard error of the loss, which is infinite if there are too few measurements to tell.
+
+        It is 0 if the loss itself is not finite, since there is no doubt that such a loss is the worse one.
+        """
         if not math.isfinite(self.loss):
             return 0.0
         if self.independent_losses < FEWEST_MEASUREMENTS:
@@ -94,7 +97,10 @@ class Scores(ValueTally):
         return [(float(part.sum()), len(part)) for part in losses.tensor_split(count)]
 
     def lead_over(self, other: Self) -> float:
-        """Compute by how many standard errors this loss is lower than the other."""
+        """Compute by how many standard errors this loss is lower than the other.
+
+        The error is that of the differences target by target, or failing that, the two separate errors combined.
+        """
         error = self.paired_error(other, "loss") or math.hypot(self.standard_error, other.standard_error)
         return (other.loss - self.loss) / max(error, _LEAST_ERROR)
 

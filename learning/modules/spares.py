@@ -45,6 +45,10 @@ class _Spare:
     """A built module, with its first buffers and a hash of its state as it was built."""
 
     def __init__(self, learner: ModuleLearner, device: torch.device) -> None:
+        """Keep a learner's module for later jobs, with a copy of its buffers and a hash of its state as built.
+
+        The learner is held weakly, so that the module becomes free once its job has dropped the learner.
+        """
         self._module = learner.module
         self._user = weakref.ref(learner)
         self.device = device
@@ -85,6 +89,7 @@ class _StatePickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles a module for hashing. The values of the tensors in `overwritten` do not count."""
 
     def __init__(self, file: io.BytesIO, overwritten: set[int]) -> None:
+        """Pickle into `file`. `overwritten` has the `id` of each tensor whose values are to be left out."""
         super().__init__(file)
         self._overwritten = overwritten
 

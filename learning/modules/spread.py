@@ -115,7 +115,10 @@ def _spread_out(scores: Scores, means: set[str], groups: Sequence[Sequence[Value
 
 
 def _usable(sums: Sequence[_Sum], values: Tensor) -> list[_Sum]:
-    """Keep the (sum, count) of each group that has targets and a finite sum, or else take all `values` as one group."""
+    """Keep the (sum, count) of each group of a batch's items that has targets and a finite sum.
+
+    If none is left, or there are more groups than the batch has `values` to stand for them, the batch is one group.
+    """
     kept = [(total, targets) for total, targets in sums if targets > 0 and math.isfinite(total)]
     if not 0 < len(kept) <= len(values):
         return [(float(values.double().sum()), len(values))]

@@ -142,7 +142,10 @@ class ModuleState:
                 _put(holders[place[:-1]], place, value, replaced)
 
     def differing(self, values: Mapping[Place, Any]) -> list[Place]:
-        """List the places at which the module's attributes differed from these values when tracking began."""
+        """List the places at which the module's attributes differed from these values when tracking began.
+
+        A place is the path of keys from the module to an attribute. Tensors are compared by their checksums.
+        """
         fingerprints = {place: json.dumps(outline_of(value, checksum)) for place, value in values.items()}
         return [place for place, fingerprint in fingerprints.items() if self._attributes.get(place) != fingerprint]
 
@@ -159,7 +162,11 @@ class ModuleState:
         return {place[:-1]: holder for place, holder, _ in self._walk()}
 
     def _packed(self, values: Mapping[Place, Any]) -> dict[str, Tensor]:
-        """Pack these values, with a list of the places where the module has put a new tensor or dict."""
+        """Pack attribute values, given by their paths in the module, as named tensors.
+
+        The paths at which a tensor or dict is another object than when tracking began are packed too, so that loading
+        can tell a replaced one from one that was changed in place.
+        """
         replaced = [place for place, each in _shareable(values) if self._objects.get(place) is not each]
         return pack_tree({**values, _REPLACED: replaced} if replaced else dict(values), ATTRIBUTES)
 

@@ -41,7 +41,7 @@ def checked_values(given: Any, items: int) -> Values:
 
 
 def is_a_mean(values: Tensor) -> bool:
-    """Whether `checked_values` made these values by repeating one number."""
+    """Whether these values are one number, a batch's mean, that `checked_values` repeated for each target."""
     return values.stride() == (0,)
 
 
@@ -67,7 +67,10 @@ class ValueTally(Tally):
         return replace(other, rows=self.rows + other.rows, sums=sums)
 
     def with_metrics(self, metrics: Metrics) -> Self:
-        """Add metrics that were worked out from the outputs of all its items."""
+        """Return a copy with further metrics, such as AUC, that were computed on all its items at once.
+
+        A tally holds sums and counts, so each is stored as the sum whose mean is that metric.
+        """
         count = max(self.rows, 1)
         return replace(self, sums={**self.sums, **{name: (each * count, count) for name, each in metrics.items()}})
 

@@ -42,6 +42,7 @@ class Ensemble(Network):
         """Average the loss over the members, each of which is fitted to the targets by itself."""
         if outputs.ndim == 3:
             members = len(outputs)
+            # Each member's outputs get a copy of the rows. Dotted names are of variable-length inputs, not needed here.
             examples = {name: torch.cat([each] * members) for name, each in examples.items() if "." not in name}
         return super().loss(task, outputs.flatten(0, -2), examples, custom)
 

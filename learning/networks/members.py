@@ -26,6 +26,7 @@ class MemberHead(nn.Linear):
         super().__init__(members * inputs, outputs)
         self.members = members
         with torch.no_grad():
+            # nn.Linear scaled the first weights for all members' inputs, but each member reads only its own.
             self.weight.mul_(math.sqrt(members))
 
     def forward(self, inputs: Tensor) -> Tensor:

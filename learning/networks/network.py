@@ -111,7 +111,10 @@ class Network(Learner):
 
     @torch.no_grad()
     def infer_without_texts(self, task: str, examples: Examples) -> Tensor:
-        """Infer the outputs, less what a table's text columns add to them."""
+        """Compute a task's outputs without what a table's text columns add, and return them on the CPU.
+
+        The task's branch cuts the examples into batches, and `places` puts the outputs back in the examples' order.
+        """
         passes, places = self._layers[task].branch.passes(examples, next(self.parameters()).device)
         outputs = torch.cat([self._layers[task](each, self.shared) for each in passes])
         return outputs.cpu().index_select(0, places)

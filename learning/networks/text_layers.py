@@ -61,7 +61,10 @@ class TextLayers(nn.Module):
         raise NotImplementedError
 
     def other_columns(self, examples: Examples) -> Examples:
-        """Move the numbers and categories to the device. A batch that has texts is still on the host."""
+        """Drop a batch's texts, whose tensors have a dot in their names, and move the rest to the device.
+
+        A batch that has texts arrives on the CPU.
+        """
         return {name: moved(each, self.head.weight.device) for name, each in examples.items() if "." not in name}
 
     def row_keys(self) -> dict[str, tuple[Sequence[object], ...]]:
@@ -82,6 +85,7 @@ class NgramLayers(TextLayers):
     firsts: Tensor
 
     def __init__(self, name: str, task: TaskSchema, features: TextTableFeatures) -> None:
+        """Make one embedding table for the n-grams of all text columns. `firsts` has each column's first row in it."""
         super().__init__(name, task, _WIDTH)
         # Each column's first row stands for no n-gram, and is never used.
         self._keys = [(column.name, ngram) for column in features.texts for ngram in (None, *column.ngrams)]
@@ -111,7 +115,11 @@ class NgramLayers(TextLayers):
         return torch.cat([self.head(each) for each in padded.split(_ROWS_PER_PASS)])[: len(vectors)].cpu()
 
     def on_padded_ids(self, ids: Tensor) -> Tensor:
-        """Compute the outputs for ids of the shape (rows, columns, n-grams), in operators that ONNX has."""
+        """Compute the outputs for ids of the shape (rows, columns, n-grams), in operators that ONNX has.
+
+        The vectors of a column's known n-grams are summed and divided by the square root of their number. The columns
+        are then added up, and go through a ReLU and the head.
+        """
         is_known = (ids != UNKNOWN).float()
         shares = is_known / is_known.sum(dim=2, keepdim=True).clamp(min=1).sqrt()
         embedded = self.ngrams[ids + self.firsts[:, None]]

@@ -76,7 +76,11 @@ class OneText(nn.Module):
         self.axes = {"pieces": {0: "windows", 1: "pieces"}, "kept": {0: "tokens"}}
 
     def feeds(self, examples: Examples) -> Examples:
-        """Make the graph's inputs for one text: its windows of subword ids, and the places to read states from."""
+        """Make the graph's inputs for one text: its windows of subword ids, and the places to read states from.
+
+        The places count through the windows laid end to end. There is one for each subword, or for each token if the
+        examples say in `tokens.pieces` which subword stands for it.
+        """
         ids, kept = self.encoder.windows(examples)
         places = torch.tensor([window * len(ids[0]) + position for window, position in kept])
         return {"pieces": torch.stack(ids), "kept": places[examples.get("tokens.pieces", slice(None))]}

@@ -61,6 +61,7 @@ class TableGraph(Graph):
     """The graph of a table task. It scales and bins the numbers, in float64 as in training."""
 
     def __init__(self, network: Network, task: str) -> None:
+        """Declare the inputs `numbers` and `categories`, of any number of rows, unless one has no columns."""
         super().__init__(network, task)
         assert isinstance(self.schema.features, Features)
         self._features = self.schema.features

@@ -18,13 +18,17 @@ class TextTableGraph(TableGraph):
     """What the graphs of tables with text columns have in common."""
 
     def __init__(self, network: Network, task: str) -> None:
+        """Note the names of the inputs for numbers and categories, before a subclass adds the texts' to `axes`."""
         super().__init__(network, task)
         assert isinstance(self.schema.features, TextTableFeatures)
         self.features = self.schema.features
         self._other_inputs = list(self.axes)
 
     def _with_others(self, of_texts: Tensor, feeds: Feeds) -> Tensor:
-        """Add the outputs of the other columns to those of the texts."""
+        """Add the outputs for the numeric and categorical columns to those for the texts.
+
+        A table that has only texts still gets a constant from those layers, which are run on an input of no columns.
+        """
         others = {name: feeds[name] for name in self._other_inputs}
         if others:
             return of_texts + super().outputs(others)
@@ -40,6 +44,7 @@ class NgramTableGraph(TextTableGraph):
     """The graph of a table whose texts are read as n-grams."""
 
     def __init__(self, network: Network, task: str) -> None:
+        """Add the input `texts`, of the shape (rows, columns, n-grams), with any number of rows and n-grams."""
         super().__init__(network, task)
         self.axes["texts"] = {0: "rows", 2: "ngrams"}
 
@@ -62,6 +67,7 @@ class EncoderTableGraph(TextTableGraph):
     """The graph of a table whose texts a pretrained encoder reads. A call takes one row."""
 
     def __init__(self, network: Network, task: str) -> None:
+        """Add the encoder's inputs. A call takes one row, so the other inputs lose their axis of any length."""
         super().__init__(network, task)
         assert isinstance(self.shared.encoder, PretrainedEncoder)
         self.text = OneText(self.shared.encoder)

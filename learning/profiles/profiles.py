@@ -218,6 +218,11 @@ class Profiler:
     """Builds a `Profile` from blocks of rows. It keeps a random sample of a bounded size, and each one's neighbour."""
 
     def __init__(self, rows: int, numbers: Sequence[str], seed: int, *, is_text: bool) -> None:
+        """Start with an empty sample.
+
+        `rows` is how many will be added in all, which sets the chance of sampling each. `numbers` names the entries of
+        each row's vector of numbers.
+        """
         self._rows = rows
         self._numbers = numbers
         self._random = np.random.default_rng(seed)

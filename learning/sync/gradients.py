@@ -29,12 +29,16 @@ class Gradient:
 
     @classmethod
     def plain(cls, values: Tensor, examples: int) -> "Gradient":
-        """Make a gradient that is one segment of parameters."""
+        """Make a gradient that treats all `values` as one parameter, computed from so many `examples`."""
         return cls(values, torch.tensor([len(values)]), torch.tensor([examples]), torch.tensor([False]))
 
     @classmethod
     def unpack(cls, packed: Mapping[str, Tensor]) -> "Gradient":
-        """Decompress the tensors that `pack` made into a gradient."""
+        """Decompress the tensors that `pack` made into a gradient.
+
+        Only the parameters' values were compressed, and the buffers follow as they are. `lead` is how far into a block
+        of the compression the values start.
+        """
         parameters = int(packed["lengths"][~packed["is_buffer"]].sum())
         values = decode(packed, int(packed["lead"]))[:parameters]
         if len(packed["buffers"]):
@@ -42,7 +46,7 @@ class Gradient:
         return cls(values, packed["lengths"], packed["examples"], packed["is_buffer"])
 
     def cut(self, part: range) -> "Gradient":
-        """Return a range of the values, with the segments that it crosses."""
+        """Return a range of the values, with the lengths and counts of the parameters and buffers that it overlaps."""
         stops = self.lengths.cumsum(0)
         overlaps = stops.clamp_max(part.stop) - (stops - self.lengths).clamp_min(part.start)
         inside = overlaps > 0
@@ -82,9 +86,11 @@ class Gradient:
         return fed, fed.parameters - sent
 
     def with_buffers_rebased(self, stale: Tensor, current: Tensor) -> "Gradient":
-        """Change this move from `stale` weights, so that from `current` it leads to the same buffers.
+        """Adjust a replica's update, made from `stale` weights, so that from `current` it gives the same buffers.
 
-        Two replicas' moves of a running variance, both applied, could push it below zero.
+        Otherwise two replicas' updates of a running variance would add up, and could push it below zero. Only buffer
+        values that this replica updated and that have changed since are adjusted. One that it left infinite, which
+        means not yet set, keeps its current value.
         """
         is_moved_buffer = (self.is_buffer & (self.examples > 0)).repeat_interleave(self.lengths)
         target = after_move(stale, self.values)

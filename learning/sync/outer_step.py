@@ -59,7 +59,10 @@ class OuterStep:
 
 
 def after_change(weights: Tensor, change: Mapping[str, Tensor]) -> Tensor:
-    """Return the flat weights after a topk change: less its few moves of parameters, and with its new buffers."""
+    """Apply a topk-compressed update to the flat vector of weights, and return the result.
+
+    The update has amounts to subtract from a few of the parameters, and new values for all buffers, which come last.
+    """
     count = len(weights) - len(change["buffers"])
     return torch.cat([weights[:count] - decode(change)[:count], change["buffers"]])
 

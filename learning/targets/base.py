@@ -109,7 +109,7 @@ class Target(Record):
         return None
 
     def thresholds(self) -> dict[str, float]:
-        """Map each label that is predicted from some probability up to that probability."""
+        """Map each label that has a threshold to the least probability at which it is predicted."""
         return {}
 
     @property

@@ -40,7 +40,11 @@ class TagTally(LabelTally):
         return super().metrics() | {name: _f1(counts) for name, counts in scores.items() if counts["tallied"]}
 
     def score(self) -> float:
-        """Compute the span F1, or without spans, the skill against always predicting the commonest label."""
+        """Compute the span F1, or if the rows have no spans, the skill.
+
+        That is the share by which there are fewer wrong tokens than from always predicting the commonest label, which
+        may be one that training never saw.
+        """
         if self.spans["actual"]:
             return _f1(self.spans)
         commonest = max([int(self.actual.max()), *self.unseen.values()])

@@ -67,7 +67,11 @@ class Means(NamedTuple):
     values: dict[int, Tensor]
 
     def gradient(self, position: int, parameter: Tensor, values: Tensor) -> Tensor:
-        """Turn a parameter's mean `values` into a dense or sparse gradient, as one large batch would have given it."""
+        """Turn a parameter's mean `values` into a dense or sparse gradient, as one large batch would have given it.
+
+        If the parameter at `position` is a sparse embedding table, `values` has only the rows listed in `numbers`. The
+        result is dense if any replica's gradient was.
+        """
         if position in self.numbers:
             values = TableRows(self.numbers[position], values).as_gradient(parameter)
         if self.reaches[position] is Reach.DENSE:

@@ -187,5 +187,8 @@ class FlatGradients:
 
 
 def _zeros_like(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Make room for a peer's gradients. The padding between two owners is added up too, and no bucket fills it."""
+    """Make zeroed tensors in which to receive a peer's gradients.
+
+    They cannot be left empty: the padding after an owner's parameters is summed too, and no message fills it.
+    """
     return {name: torch.zeros_like(tensor) for name, tensor in tensors.items()}

@@ -197,7 +197,11 @@ def _state_bytes_per_weight(config: OptimizerConfig) -> int:
 
 
 def _rate_scales(network: Learner, training: TrainingConfig) -> dict[Tensor, float]:
-    """Find the factors on the learning rate, by parameter. In an incremental update, embeddings learn faster."""
+    """Find the factors on the learning rate, by parameter.
+
+    In an incremental update, the embeddings of categories learn faster, since new ones have few steps. Dividing by
+    `rate_factor` exempts them from the update's change of the rate.
+    """
     scales = network.rate_scales()
     if isinstance(training, UpdateConfig):
         for table in (each.table.weight for each in network.modules() if isinstance(each, Embeddings)):

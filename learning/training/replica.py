@@ -86,7 +86,11 @@ class Replica:
     def train_alone(
         self, updater: Updater, epochs_done: Callable[[float], float], is_late: Callable[[float], bool]
     ) -> bool:
-        """Step through the shard, and return False if it gave up. Both functions take the share of the shard done."""
+        """Train through the shard without syncing with other replicas, and return whether it was finished.
+
+        Both functions take the share of the shard that is done. `epochs_done` gives the position in the learning rate
+        schedule, and `is_late` tells after each step whether to give up.
+        """
         while not self.context.has_completed_all_samples():
             progress = self.backward()
             updater.apply(self.context, epochs_done(progress))

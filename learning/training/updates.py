@@ -124,13 +124,20 @@ class Updater:
             raise _two_schedules("The module's after_step sets the learning rate")
 
     def can_be_partitioned(self) -> bool:
-        """Tell whether several updaters, each with some of the gradients, together take the step of one with all."""
+        """Tell whether several updaters, each with some of the gradients, together take the step of one with all.
+
+        The config's optimizers always do. A module's own do only if they step each parameter independently, and the
+        module keeps none in an attribute.
+        """
         if not self._is_own:
             return True
         return all(map(steps_each_alone, self.segments.optimizers)) and not holds_an_optimizer(self._network)
 
     def steps_only_reached_rows(self, position: int) -> bool:
-        """Tell whether a sparse gradient leaves the other rows of this parameter, and of its state, as they are."""
+        """Tell whether a sparse gradient leaves the other rows of this parameter, and of its state, as they are.
+
+        Only a module's own optimizer can, since the config's get dense gradients. `max_norm` may rescale any row.
+        """
         if not self._is_own or self._training.max_norm:
             return False
         return leaves_other_rows(self.segments, self.segments.parameters[position])
@@ -167,7 +174,7 @@ class Updater:
         return True
 
     def _rates(self) -> list[object]:
-        """List the learning rates that the module's code could change."""
+        """List the learning rates of the module's own optimizers. Its code cannot reach those of the config's."""
         if not self._is_own:
             return []
         return [group.get("lr") for group in self.segments.groups()]
@@ -203,7 +210,10 @@ class Updater:
             group["lr"] = rate
 
     def _penalize(self, parameter: Tensor, gradient: Tensor) -> None:
-        """Add the elastic pull and the l1 and l2 penalties to a gradient."""
+        """Add the l1 and l2 penalties to a gradient in place, and any pull towards the weights from `pull_towards`.
+
+        Biases and gains get no l1 or l2. For a sparse gradient, `gradient` is its values, and only those rows count.
+        """
         if self._pull:
             gradient.add_(_at_gradient_rows(parameter - self._anchors[parameter], parameter), alpha=self._pull)
         if self._training.l1 and _is_weight(parameter):

@@ -104,7 +104,10 @@ class _Stored:
 
     @classmethod
     def of(cls, learner: ModuleLearner, rows: Tensors) -> "_Stored":
-        """Copy a module's trained weights to disk, with the state that it has changed beside them."""
+        """Copy a module's trained weights to disk, with the state that it has changed beside them.
+
+        `rows` has the numbers of the rows to copy of each sparse embedding table. Other tensors are copied whole.
+        """
         weights = TensorsOnDisk(as_patch(_weights_of(learner), rows))
         return cls(weights, rows, {name: each.clone() for name, each in learner.changed_state().items()})
 
@@ -202,10 +205,10 @@ def _differing_rows(learner: ModuleLearner, other: ModuleLearner) -> dict[str, T
 
 
 def _compare_as_a_job(trial: ModuleTrial, straight: _Straight, *, is_falling: bool) -> bool:
-    """Check that the module repeats the `straight` run, with PyTorch set up as on a worker, and raise if not.
+    """Check that the module repeats the `straight`, uninterrupted run, with PyTorch set up as on a worker.
 
-    The sets in the user's code iterate in rising or falling order here. Return whether the code went through such a
-    set, so that the other order is worth trying too.
+    Raise if it does not. The sets in the user's code iterate in rising or falling order here. Return whether the code
+    went through such a set, so that the other order is worth trying too.
     """
     order = SetOrder(is_falling=is_falling)
     order.impose()
@@ -285,7 +288,10 @@ def _preparing_fault(trial: ModuleTrial) -> str | None:
 
 
 def _score(trial: ModuleTrial, learner: ModuleLearner, owner: ModuleLearner) -> _ScoredItems:
-    """Load a few items with `owner`, and score and predict them with `learner`."""
+    """Load a few items with the dataset of `owner`, and score and predict them with `learner`.
+
+    Hashes of the first item's parts, and of all the items, show later whether another run read the same.
+    """
     loaded = few_items(owner, trial.scored_files, min(len(trial.batches[0]), ANSWERED_ITEMS))
     hashes = _hashes(loaded[0]) | {"item": key_of(loaded)}
     answers = answers_to(learner, loaded) if learner.method("predict") else {}

@@ -153,7 +153,10 @@ def _changes_with_its_rest(learner: ModuleLearner, whole: Items) -> bool:
 
 
 def _lacks(whole: Items, part: Items) -> bool:
-    """Tell whether `whole` has none of the items of `part`. Randomly drawn items prove nothing, and give False."""
+    """Tell whether `whole` has none of the items of `part`.
+
+    Items that differ under another seed prove nothing, and give False. So do items that fail to load.
+    """
     with suppress(InputError):
         wanted = {key_of(part.load([place], 0)) for place in range(len(part))}
         is_steady = wanted == {key_of(part.load([place], 1)) for place in range(len(part))}
