@@ -153,7 +153,7 @@ class _Variant:
 
     @property
     def rows(self) -> KeyedRows:
-        """Where the rows with the other marks are stored. Each subclass names its own place."""
+        """Where the base job's rows are stored with another split into train and dev. Each subclass names a place."""
         raise NotImplementedError
 
     def withdraw(self) -> None:
@@ -189,7 +189,10 @@ class WarmStartJob(_Variant):
         return self.base.rows.variant("warm")
 
     def store(self) -> None:
-        """Store the base job's rows if need be, and then a variant for starting from the champion's weights."""
+        """Store the base job's rows if need be, and then a variant for starting from the champion's weights.
+
+        In that variant, the rows that the champion trained on are no longer held out.
+        """
         store_rows(self.base)
         store_for_warm_start(self.base.rows, self.champion.rows, self.rows)
 
@@ -207,7 +210,11 @@ class UpdateJob(_Variant):
         return self.base.rows.variant(f"update-{self.seed}")
 
     def store(self) -> None:
-        """Store the base job's rows if need be, and then a variant for an update, by what the champion has learnt."""
+        """Store the base job's rows if need be, and then the split for an incremental update of the champion.
+
+        An update trains on the rows that the champion has not learnt, and on a sample of those that it has. If the
+        champion was refitted, it has learnt its dev rows too.
+        """
         store_rows(self.base)
         earlier = self.champion.rows
         assert earlier is not None
@@ -216,7 +223,10 @@ class UpdateJob(_Variant):
 
 
 def rows_for_training(kind: Kind) -> dict[str, RowsJob]:
-    """Make the job that reads each task's rows, for a run that has no champion."""
+    """Make the job that reads each task's rows, for a run that has no champion.
+
+    With model.init_from, each job is given the matching task of that model, so that shared rows keep their split.
+    """
     starts = starting_tasks(kind.config)
     return {task: ReadJob(kind, task, starts.get(task)) for task in kind.config.tasks}
 
@@ -248,7 +258,8 @@ class PrepareJob:
     def data(self) -> TaskData:
         """Locate the task's prepared data, whether or not it exists yet.
 
-        Once the rows are stored, what earlier nights decided about them has a part in its name.
+        The location depends on `past`, a hash of which rows are train and which dev, if earlier models had a part in
+        that split. So it may change once the rows are stored.
         """
         split = self.source.rows.index().past if has_rows(self.source) else None
         return self.kind.locate(self.task, split)

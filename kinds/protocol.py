@@ -46,7 +46,7 @@ class Night:
         return ", ".join(self.rows)
 
     def later_marks(self, task: str) -> DiskArray | None:
-        """Return the marks of a task's rows, cleared on those that an earlier, held night already had.
+        """Return the flags of a task's rows, set to 0 on all but those that arrived after a held night.
 
         A night is held when its decision waits for later rows to confirm a drift. Return None if there is no such
         night.

@@ -107,7 +107,7 @@ class RunSpec(ABC):
         )
 
     def read_weights(self, partitions: Sequence[Block]) -> Tensor:
-        """Join the stored partitions into the flat vector."""
+        """Read the stored partitions, and join them into one flat vector of all trained weights."""
         return self.parameter(partitions).get_weights().result()
 
     def read_state(self, block: Block | None) -> dict[str, Tensor]:
@@ -119,12 +119,16 @@ class RunSpec(ABC):
         return write_block(self.blocks, block_label(0, "constants"), constants) if constants else None
 
     def write_changed_state(self, network: Learner, round_number: int, replica: int) -> Block | None:
-        """Store what training has changed outside the flat vector, if anything."""
+        """Store what a replica's training has changed besides the trained weights, such as attributes, if anything."""
         state = network.changed_state()
         return write_block(self.blocks, block_label(round_number, "module", replica), state) if state else None
 
     def network_on(self, device: torch.device, module_state: Block | None = None) -> Learner:
-        """Build a network that lacks only its flat weights."""
+        """Build a network on a device, with everything loaded but its trained weights.
+
+        `constants` are the tensors that training never changes. `module_state` has what it changed besides the trained
+        weights, such as attributes.
+        """
         network = self._blank_network(device)
         if self.constants:
             load_named(network, _read_constants(self.blocks, self.constants))
@@ -186,7 +190,10 @@ class RunSpec(ABC):
         return self.new_network().to(device)
 
     def _seed_weights(self) -> None:
-        """Seed the generators for a network, so that whatever a user's module draws and does not save repeats."""
+        """Seed the random generators before a network is built, so that every worker builds the same one.
+
+        That matters for random values which a user's module draws but does not save with its weights.
+        """
         seed_generators(derive_seed(self.config.seed, "weights"))
 
 

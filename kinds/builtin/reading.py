@@ -120,7 +120,7 @@ def _describe_splits(
 
 
 def file_order(files: TaskFiles) -> tuple[int, ...]:
-    """Work out the order in which the training files arrived, from their names."""
+    """List the training files' positions, oldest first by their names, or nothing if they are in that order."""
     return order_of_arrival([file.source.path for file in files.splits["train"]])
 
 
@@ -191,7 +191,11 @@ def _row_source(typed: TypedRows, corpus: Corpus, segments: Mapping[str, Mapping
 
 
 def _timeline(typed: TypedRows, task: TaskConfig, corpus: Corpus, time: str | None) -> Timeline | None:
-    """Make the timeline of the rows' ages. If no rows are held out by time, a date that they follow will do."""
+    """Give each row's time, from which its age follows, or return None if there is no `time` column.
+
+    If the task's time is auto and it holds no rows out, no column has been chosen yet. A `window` or a half-life still
+    needs ages, so the first date column that the rows are sorted by is taken.
+    """
     if task.time == AUTO and not task.holds_rows_out and (task.window or task.fixed_half_life):
         time = typed.ordering_date()
     if not time:
@@ -243,7 +247,8 @@ def _draws_and_copies(values: RowValues, layout: Layout) -> tuple[DiskArray, Dis
 def draws_of(hashes: DiskArray) -> DiskArray:
     """Turn rows' hashes into those that decide which rows are held out.
 
-    A row and its first copies share one, and so stay together. Each later copy gets its own.
+    Equal rows have equal `hashes`. The first few copies of a row share a result, and so stay in one split. Each later
+    copy gets its own, since holding out every copy of a common row would hide that case from training.
     """
 
     def draw(own: Hashes, copy: Places) -> Hashes:

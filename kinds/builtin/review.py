@@ -304,14 +304,20 @@ class _Reviewer:
             yield self._keyed_files[number], samples
 
     def _rewritten_columns(self) -> set[str]:
-        """Name the files' columns that have other values in many old rows."""
+        """Name the files' columns whose values have changed in many of the rows that the champion also had.
+
+        There are none if tonight's rows could not be compared with the champion's.
+        """
         if self._changes is None:
             return set()
         least = REWRITTEN_SHARE * (self._changes.changed + self._changes.unchanged)
         return {name for name, count in self._changes.columns.items() if count >= least}
 
     def _rewritten_inputs(self) -> list[str]:
-        """List the champion's inputs that have other values in many old rows."""
+        """List the champion's inputs whose column has changed in many of the rows that the champion also had.
+
+        A date column gives several inputs, such as its month and its weekday, and a change to it counts for them all.
+        """
         sources = self._rewritten_columns()
         layout = self._inputs.layout
         titles = {part: column.name for column in layout.readings.dates for part in column.parts}

@@ -40,7 +40,10 @@ class NetworkSpec(RunSpec):
         }
 
     def new_network(self) -> Network:
-        """Build the network or ensemble with its seeded first weights, and with any tunings that a refit keeps."""
+        """Build the network or ensemble with its seeded first weights.
+
+        It gets any `tunings`: the thresholds or quantile shifts that were already chosen on the dev rows.
+        """
         factory = self.factory()
         self._seed_weights()
         schemas = {task: schema.tuned(self.tunings.get(task, ())) for task, schema in self.schemas.items()}
@@ -48,13 +51,20 @@ class NetworkSpec(RunSpec):
         return kind(schemas, self.config.model, factory)
 
     def start_weights(self, network: Learner) -> str | None:
-        """Check the monitored metric, load any weights that the run starts from, and perhaps say what was done."""
+        """Check the monitored metric, and load any pretrained weights and any of model.init_from.
+
+        Return a sentence for the user on what came from model.init_from, or None if that is not set.
+        """
         assert isinstance(network, Network)
         check_monitor(self.config, {name: task.target.metric_names for name, task in network.tasks.items()})
         return load_starting_weights(network, self.config, self.factory())
 
     def save(self, network: Learner, folder: Store, *, run: str, epoch: int) -> str:
-        """Write a model folder with the profiles of the training data, and return the hash of its weights."""
+        """Write a model folder with the profiles of the training data, and return the hash of its weights.
+
+        A profile describes how a task's inputs and target are distributed. An ensemble's weights are first replaced,
+        for good, by their moving average.
+        """
         assert isinstance(network, Network)
         if isinstance(network, Ensemble):
             network.settle()

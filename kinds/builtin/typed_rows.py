@@ -88,12 +88,12 @@ class TypedRows:
 
     @classmethod
     def of(cls, rows: KeyedRows) -> Self:
-        """Open the converted rows that a night's keys and marks belong to."""
+        """Open the converted rows whose blocks are listed in the index of these keyed rows."""
         return cls(rows.blocks, Parsed.model_validate(rows.index().source.described))
 
     @property
     def keyed_splits(self) -> list[str]:
-        """The splits whose rows have keys and marks, in their order: train, and dev if it has files of its own."""
+        """The splits whose rows are tracked from night to night, in order: train, and dev if it has its own files."""
         return [split for split in ("train", "dev") if split in self.parsed.splits]
 
     def count(self, *splits: str) -> int:
@@ -178,7 +178,10 @@ class TypedRows:
         )
 
     def _read(self, block: Block) -> pa.Table:
-        """Read a block, and write its categories' numbers as the codes that they stand for."""
+        """Read a block, and give each category that is stored as a number its original spelling, or code.
+
+        The known codes grow with the data, so they are applied here and not stored in the block.
+        """
         table = unpacked(self.blocks.read(block))
         for name, codes in self.parsed.codes.items():
             spelt = _with_codes(table[name].combine_chunks(), codes)

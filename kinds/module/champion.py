@@ -69,7 +69,10 @@ class ModuleChampion:
                 self.obstacle = f"The champion does not fit ({str(error).rstrip('.')})"
 
     def unseen_dev_items(self) -> Selection:
-        """Select tonight's dev items that neither model has trained on."""
+        """Select tonight's dev items that neither the champion nor the challenger trains on, which are marked FAIR.
+
+        Select none if tonight's rows have no recorded `changes` from the champion's, as when those are lost.
+        """
         return self.rows.having(RowMark.FAIR) if self.rows.index.changes else Selection(())
 
     def new_items(self) -> Selection:

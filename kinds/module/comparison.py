@@ -160,9 +160,10 @@ def _on_old_items(
 
 
 def _with_unknown_items(old: _OnOldItems, on_dev: Match, challenger: ModuleLearner) -> Paired | None:
-    """Compare both models on the `old` items plus some dev items that only the challenger can take.
+    """Compare both models on the champion's `old` held-out items plus some dev items that it cannot take.
 
-    Those are added in the proportion that they have among the dev items. On them the champion counts as untrained.
+    Those are `on_dev.rest`, with labels or ids that only the challenger knows. They are added in the proportion that
+    they have among the dev items. On them the champion is given the scores of untrained weights.
     """
     score = on_dev.score
     taken = max(len(on_dev.items), 1)
@@ -173,7 +174,11 @@ def _with_unknown_items(old: _OnOldItems, on_dev: Match, challenger: ModuleLearn
 
 
 def _match_new_items(champion: ModuleChampion, score: Scorer, marks: Array) -> Match | None:
-    """Score the champion on the dev items that these marks call new, if it can be run on them."""
+    """Score the champion on the dev items that are new since it was trained, and that neither model trains on.
+
+    `marks` has each row's flags, of which NEW and FAIR say just that. Return None if the champion cannot be run, or if
+    there are no such items or they lack a class that the dataset needs.
+    """
     new = champion.rows.selection(has(marks, RowMark.NEW) & has(marks, RowMark.FAIR))
     if not (champion.model and score.data.can_score(new)):
         return None
@@ -203,8 +208,8 @@ def _on_new_items(
 def _has_a_far_higher_loss(champion: ModuleChampion, ours: Scores, base: Scores) -> bool:
     """Whether the challenger's loss (`ours`) is over twice the champion's dev loss, and not by mere noise near zero.
 
-    Beating `base`, the untrained weights, shows little: a language model does so on any text, by learning how common
-    words are.
+    The rise must also exceed a small share of the loss of untrained weights, `base`. Merely beating those would show
+    little: a language model does so on any text, by learning how common words are.
     """
     dev_loss = champion.dev["loss"]
     return ours.loss - dev_loss > max(abs(dev_loss), LEAST_LOSS_SCALE * abs(base.loss))
@@ -364,7 +369,11 @@ def _stored_evaluation(stored: Scores, base: Scores) -> TaskEvaluation:
 
 
 def _evaluation(tally: Scores, base: Scores) -> TaskEvaluation:
-    """Evaluate a model's scores against `base`, those of untrained weights on the same items."""
+    """Evaluate a model's scores against `base`, those of untrained weights on the same items.
+
+    The skill is the share of their loss that the model removes, and `evidence` is its lead over them in standard
+    errors. A loss that is not finite is refused.
+    """
     if not math.isfinite(tally.loss + base.loss):
         raise InputError("The loss on the dev items is not finite, or they have no target. Check the dev files.")
     metrics = tally.metrics() | {SKILL: _skill(tally.loss, base)}

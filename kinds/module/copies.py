@@ -49,7 +49,7 @@ class LocalCopies:
         return [self._paths[each.name] for each in files]
 
     def are_unchanged(self) -> bool:
-        """Whether no file that is listed or was fetched has been written since."""
+        """Whether every listed or fetched file still has the size and time of change that were first recorded."""
         return all(_stamp(path) == stamp for path, stamp in self._stamps.items())
 
     def require_unchanged(self) -> None:

@@ -88,7 +88,7 @@ class ItemData(TaskData):
         return self.exists() and bool(self.keys() and self.built()) and holds_frozen(home, self.record.frozen)
 
     def built(self) -> Built:
-        """Read what the module prepared, and how it came out when it was first built."""
+        """Read what the module's `prepare` returned, and the shapes and attributes that it had when first built."""
         return _read_built(self.folder, self.record.built) if self.record.built else Built()
 
     @property
@@ -114,7 +114,11 @@ class ItemData(TaskData):
         return self.record.counts.get(split, 0)
 
     def chunk_rows(self, split: str) -> list[int]:
-        """List the number of items in each chunk of a split. A chunk is the unit that workers are given."""
+        """List the number of items in each chunk of a split. A chunk is the unit that workers are given.
+
+        Streamed training data has a chunk for each file, and other training data is cut evenly. Dev and test are cut
+        into runs of batches, and a short last batch counts as full.
+        """
         if split == "train" and self.record.items_by_file:
             return _training_items_by_file(self)
         if split == "train":
@@ -135,7 +139,10 @@ class ItemData(TaskData):
         return even_ranges(count, chunks)
 
     def keys(self) -> tuple[Positions, NDArray[np.bool_]]:
-        """Read each training item's hash, and whether it is held out. Both are empty if the rows are files."""
+        """Read each training item's hash, and whether it is held out.
+
+        Both are empty where whole files, and not single items, are held out and compared between nights.
+        """
         block = self.record.keys
         if not block:
             return np.zeros(0, np.int64), np.zeros(0, bool)

@@ -24,9 +24,10 @@ _MOST_STRETCHES = 10
 
 
 def group_names(files: Files) -> list[str]:
-    """Name each file's group. Files of one name go together, as an image and its mask do.
+    """Name each file's group, which is held out as a whole.
 
-    Where most files share a name, their folders count too.
+    Files of one stem go together, as an image and its mask do. If that gives too few groups, as with a/data.csv and
+    b/data.csv, parent folders are added to the names one at a time, until there are enough groups or no more folders.
     """
     names: list[str] = []
     for depth in range(max(len(each.path.parts) for each in files)):
@@ -90,7 +91,10 @@ def _groups_of_each_class(groups: Mapping[int, Files]) -> list[list[int]]:
 
 
 def some_left_to_train_on(is_held: DiskArray, units: HoldoutUnits) -> DiskArray:
-    """Correct a holdout that took every item, by holding none out. Any other stays as it is."""
+    """Correct a holdout that took every item, by holding none out. Any other stays as it is.
+
+    `units` is unused, but every holdout correction is called with it.
+    """
     return is_held if count_rows(np.invert, is_held) else DiskArray(len(is_held), bool)
 
 

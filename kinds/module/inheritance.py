@@ -87,7 +87,11 @@ def _obstacle(champion: ModuleChampion, score: Scorer, own: float, items_of: _It
 
 
 def _loss(load: Callable[[], OtherModel], items_of: _ItemMaker, score: Scorer) -> float:
-    """Score a model on the items as it makes them. The loss is infinite if it cannot take them."""
+    """Load a model, and compute its loss on the items that `items_of` makes with it.
+
+    The loss is infinite if it cannot be loaded or cannot take them. `probe` first looks on the CPU for ids that are out
+    of range, which on a GPU would ruin the process.
+    """
     with suppress(InputError):
         model = load()
         items = items_of(model.learner)

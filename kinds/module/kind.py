@@ -236,7 +236,11 @@ def _only_task(data: Mapping[str, TaskData]) -> ItemData:
 
 
 def _are_items(champion: Ancestor) -> bool | None:
-    """Whether the champion's rows are items, if that is known. Its challengers' rows are then the same."""
+    """Whether the champion's data was tracked as single items (True) or as whole files (False).
+
+    Its challengers must do the same. A champion without stored rows tells by whether its prepared data has item hashes.
+    Return None if both are lost, or what is read is damaged.
+    """
     with suppress(DamageError):
         if champion.rows:
             return ItemRows.of(champion.rows).are_items

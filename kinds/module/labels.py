@@ -90,7 +90,7 @@ def _shapes(items: Items) -> list[tuple[int, ...]]:
 
 
 def _batches(learner: ModuleLearner, items: Items, batch_size: int) -> Iterator[IgnoredLabels]:
-    """Yield, for each batch, what the module gave to its cross-entropy."""
+    """Score the items, and yield for each batch the arguments that the module gave to its first cross-entropy."""
     scored = items.scored(learner, batch_size)
     for _ in range(0, len(items), batch_size):
         with IgnoredLabels() as seen:

@@ -73,7 +73,8 @@ class NamedModule:
     def build(self, built: Built) -> ModuleLearner:
         """Build the module from what its `prepare` returned.
 
-        If the task streams its files, it also gets a name, under which their counts of items are remembered.
+        If the task streams its files, the learner's `name` is set to a hash of its code, options and prepared values.
+        The number of items in each file is cached under that name, so a change to any of those means counting again.
         """
         learner = self._unedited().build(built)
         (task,) = self.config.tasks.values()
@@ -175,7 +176,10 @@ class GivenModule:
         return nullcontext()
 
     def usage_of(self, learner: ModuleLearner) -> Usage:
-        """Return the record of how the builder trained the module, with the attributes that training has changed."""
+        """Return the record of how the module was trained, which is saved with it.
+
+        It has the input columns and whether the loss is custom, and gains the attributes that training has changed.
+        """
         return self.usage.model_copy(update={"changed": tuple(learner.state.changed_attributes())})
 
     def save(self, learner: ModuleLearner, folder: Store, data: ItemData, run: str, epoch: int) -> str:
@@ -187,7 +191,11 @@ ModuleMaker = NamedModule | GivenModule
 
 
 def untrained(maker: ModuleMaker, config: Config, data: ItemData, copies: LocalCopies) -> ModuleLearner:
-    """Build the module as it was before training, with its frozen tensors."""
+    """Build the module as it was before training, with its frozen tensors.
+
+    The files that it depends on are fetched first, since its `__init__` may read them. It then gets the shapes and
+    attributes of its first build, so that all workers have the same module.
+    """
     copies.paths(data.depends())
     learner = maker.build(data.built())
     data.built().restore(learner.module)

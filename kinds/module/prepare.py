@@ -55,7 +55,7 @@ class ModuleJob:
         return self.task
 
     def fetched(self, version: str) -> LocalCopies:
-        """Bring all of the task's files to this worker, in the tree of that `version` of the data."""
+        """Bring all of the task's files to this worker. Remote ones are linked into a folder named by `version`."""
         copies = LocalCopies(self.config, version)
         copies.paths([each for files in self.files.values() for each in files])
         return copies
@@ -203,7 +203,12 @@ def _items(
 
 
 def _files_by_side(job: ModuleJob, rows: ItemRows, *, by_items: bool) -> Splits:
-    """List the files of each split, once the dev rows are held out."""
+    """List the files of each split, once the dev rows are held out.
+
+    With `by_items`, single items of the training files are held out, so dev has the same files as train. If items are
+    tracked but none is held out, the files stay as configured. Otherwise each file goes to the split that it is marked
+    for, and a split with no marked file keeps its own.
+    """
     if by_items:
         return job.files | {"dev": job.files["train"]}
     if rows.are_items:
@@ -255,7 +260,10 @@ def _traits(learner: ModuleLearner, plain: Items) -> Traits:
 
 
 def _notices(files: Splits, *, by_items: bool) -> Iterator[str]:
-    """Warn of dev or test files that have the same content as training files."""
+    """Warn of dev or test files that have the same content as training files.
+
+    With `by_items`, the dev items are held out of the training files themselves, so only test is checked.
+    """
     trained = {each.sha256 for each in files["train"]}
     splits = ["test"] if by_items else ["dev", "test"]
     for split in splits:
@@ -265,7 +273,10 @@ def _notices(files: Splits, *, by_items: bool) -> Iterator[str]:
 
 
 def _overlap_notices(rows: ItemRows, counts: dict[str, int]) -> Iterator[str]:
-    """Say how many held-out windows are not scored, if the items overlap."""
+    """Say how many held-out items are not scored, if the items are overlapping windows of a sequence.
+
+    Those at the ends of a held-out run share values with training items, so scoring them would flatter the model.
+    """
     if rows.listing.overlap:
         unused = rows.index.counts.dev - counts["dev"]
         yield f"The items overlap, so whole stretches are held out. {unused:,} items at their ends are not scored."

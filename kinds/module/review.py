@@ -121,7 +121,11 @@ def _lost_items(
 
 
 def _left_out(rows: KeyedRows | None, items: int) -> int:
-    """Estimate how many items a run left out for their age or from an update, from the `items` that it trained on."""
+    """Estimate how many items a run had but did not train on, from the number of `items` that it did train on.
+
+    Rows are `forgotten` if they are too old, and `inherited` if an update skips them as already learnt. A row may be a
+    whole file, so their count is scaled by the items per training row. Without `rows` the estimate is 0.
+    """
     if rows is None:
         return 0
     counts = rows.index().counts
@@ -129,7 +133,10 @@ def _left_out(rows: KeyedRows | None, items: int) -> int:
 
 
 def _match(champion: ModuleChampion, model: OtherModel, selection: Selection) -> Match:
-    """Score the champion on those of the items that it can take."""
+    """Score the champion, opened as `model`, on a sample of the selected items that it can take.
+
+    If classes are folders, one file of each class that the selection lacks is added to it.
+    """
     if champion.origin.traits.folders:
         # The dataset numbers its classes by the folders that it is given, so it needs a file of each.
         present = {each.path.parent.name for each in selection.files}
@@ -150,7 +157,9 @@ def _example(champion: ModuleChampion, selection: Selection) -> str:
 def _has_lost_its_lead(champion: ModuleChampion, found: Scores, base: Scores) -> bool:
     """Whether the champion has clearly lost most of its lead over untrained weights, on some items.
 
-    `found` has its scores on them, and `base` those of untrained weights.
+    `found` has its scores on them, and `base` those of untrained weights. Its loss must be above its dev loss by
+    several standard errors. What it has kept is the lesser of its lead on these items, and its old lead less that rise.
+    A champion that had no lead loses none.
     """
     lead = champion.lead(base)
     rise = found.loss - champion.dev["loss"]

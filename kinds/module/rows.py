@@ -82,7 +82,7 @@ class ItemRows:
 
     @property
     def are_items(self) -> bool:
-        """Whether a row is an item, and not a file."""
+        """Whether a row, the unit that is held out and compared between nights, is one item and not a whole file."""
         return self.listing.items is not None
 
     @property
@@ -92,7 +92,11 @@ class ItemRows:
 
     @cached_property
     def marks(self) -> NDArray[Any]:
-        """The rows' marks. A held-out item that overlaps a training item is not marked for scoring."""
+        """Each row's `RowMark` flags, which say what it is used for.
+
+        If items are overlapping windows, one that shares values with a trained item loses all flags that would have it
+        scored. Trained items include the INHERITED ones, which the starting weights have learnt.
+        """
         marks = self.rows.marks()[:]
         if not self.listing.overlap:
             return marks
@@ -227,7 +231,10 @@ def _train_and_dev_files(splits: Splits) -> dict[str, tuple[StoredFile, ...]]:
 
 
 def _source(listing: Listing) -> RowSource:
-    """Describe a listing, and name the blocks that the store must keep for it."""
+    """Wrap a listing of files for the rows' index, with the names of the blocks that the store must keep for it.
+
+    `inherited` is the hash of what the champion's `prepare` returned, since tonight's prepared data depends on that.
+    """
     blocks = [block.name for block in (*(listing.items or ()), listing.previous) if block]
     inherited = listing.previous.sha256 if listing.previous else None
     return RowSource(described=listing.model_dump(mode="json"), blocks=blocks, inherited=inherited)
@@ -243,7 +250,8 @@ def _order_of_arrival(files: Sequence[StoredFile]) -> DiskArray:
 def _copies(files: Sequence[StoredFile], groups: Sequence[str], training_files: int) -> Hashes:
     """Hash each file so that copies share a hash.
 
-    A file repeats an earlier one only if all of its group do, since many images may share one blank mask.
+    A file repeats an earlier one only if all of its group do, since many images may share one blank mask. Any other
+    repeat has its name mixed into its hash. The first `training_files` are train's, and are grouped apart from dev's.
     """
     frame = pd.DataFrame({"hash": [file.sha256 for file in files], "group": groups})
     frame["is_dev"] = frame.index >= training_files

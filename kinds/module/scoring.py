@@ -79,7 +79,10 @@ class Match:
 
     @property
     def taken_count(self) -> int:
-        """How many of the `count` items the model can take. That is an estimate if only a sample was tried."""
+        """How many of the `count` items the model can take, which excludes those with labels or ids unknown to it.
+
+        It took `items` and failed on `rest`. If those were only a sample, their ratio is scaled up to an estimate.
+        """
         if self.rest.positions is None or not self.rest:
             return self.count
         return round(self.count * len(self.items) / (len(self.items) + len(self.rest.positions)))
@@ -100,6 +103,10 @@ class OtherModel:
     """A stored model, which `load` opens on the CPU. If it `is_alike`, it must take every item that tonight's does."""
 
     def __init__(self, load: Callable[[], ModuleLearner], score: Scorer, traits: Traits, *, is_alike: bool) -> None:
+        """Load the model onto the scorer's device, and keep `load` to make a CPU copy for trying doubtful items.
+
+        `is_alike` means that it is built as tonight's module is, and so knows the same labels and ids.
+        """
         self.is_alike = is_alike
         self._load = load
         self._score = score
@@ -173,7 +180,10 @@ class OtherModel:
         return None
 
     def _with_ignored_labels(self, items: Items, selection: Selection, batch_size: int | None) -> Positions:
-        """Find the places of the items with a label that only this model ignores, which would flatter its loss."""
+        """Find the places of the items with a label that only this model ignores, which would flatter its loss.
+
+        It is compared with tonight's untrained module on the same items, to see where its loss counts fewer targets.
+        """
         score = self._score
         tonights = Selection(selection.files, items.positions).items(score.untrained, score.copies)
         return with_fewer_targets(self.learner, items, score.untrained, tonights, batch_size or score.data.batch_size)

@@ -42,7 +42,11 @@ def _in_order(items: Items) -> Items:
 
 
 def _difference(items: int, ours: Scores, theirs: Scores, least_scale: float) -> Difference | None:
-    """Compare the two losses in one segment, or return None if they are too few or do not pair up."""
+    """Compare the challenger's losses (`ours`) with the champion's on the `items` of one segment of the dev data.
+
+    Return None if they are too few, not finite, or differ in number. They are cut into `count` groups, whose scatter
+    gives the standard error. The change is a share of the champion's loss, or of `least_scale` if that is larger.
+    """
     count = min(FOLDS, items, ours.independent_losses, theirs.independent_losses)
     if ours.rows != theirs.rows or count < FEWEST_COMPARED_ROWS or not (ours.is_finite and theirs.is_finite):
         return None

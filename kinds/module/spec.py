@@ -70,7 +70,7 @@ class ItemSpec(RunSpec):
         return untrained(self.maker, self.config, self._data, self._open().copies)
 
     def start_weights(self, network: Learner) -> str | None:
-        """Load the weights of model.init_from, if that is set, and perhaps say what was done."""
+        """Load the weights of model.init_from and return a sentence on how many fit, or None if that is not set."""
         assert isinstance(network, ModuleLearner)
         parent = self.config.model.init_from
         (task,) = self.config.tasks.values()
@@ -148,7 +148,11 @@ class ItemSpec(RunSpec):
         return None
 
     def _open(self) -> _Opened:
-        """Return the files, datasets and modules that this worker keeps for the run's data, and drop any other's."""
+        """Return the files, datasets and modules that this worker keeps for the run's data, and drop any other's.
+
+        `_opened` caches at most one entry for the process. The batch size is set to 1 so that it plays no part in the
+        comparison.
+        """
         data = replace(self._data, batch_size=1)
         if not (_opened and _opened[0].data == data):
             copies = LocalCopies(self.config, data.fingerprint)

@@ -78,11 +78,14 @@ class FileStream:
         return StreamedPath.of(path, self, key)
 
     def fetch(self, key: str) -> Copy | None:
-        """Start on the local copy of a remote file. A local file needs none."""
+        """Start downloading the remote file with this key, and return its copy. Return None for a local file."""
         return self.copies.fetch(*self._remote[key]) if self.copies and key in self._remote else None
 
     def recall_counts(self, module: str) -> Counts:
-        """Read the stored number of items in each file, as this module counted them, if there are any."""
+        """Read the cached number of items in each file, or nothing if this module has not counted them yet.
+
+        `module` is a hash of the module, and `depends` one of the other files that it reads, since both affect counts.
+        """
         return self._remembered().get(module + self.depends, {})
 
     def note_counts(self, module: str, counts: Counts) -> None:

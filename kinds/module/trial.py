@@ -56,7 +56,11 @@ def plan_trial(
 
 
 def with_unfreezing(trial: ModuleTrial, maker: ModuleMaker, learner: ModuleLearner) -> ModuleTrial:
-    """Count the parameters that `after_step` will unfreeze as trained, in the trial and in the `learner`."""
+    """Find the frozen parameters that `after_step` will unfreeze, and count them as trained from the start.
+
+    The `learner` is changed in place, and the returned trial builds its modules likewise. Nothing changes if the module
+    has no `after_step` or no frozen parameter.
+    """
     if not learner.method("after_step") or all(map(is_trained, learner.parameters())):
         return trial
     built = trial.built.with_unfrozen(unfrozen_later(trial.placed(trial.build()), trial.config.training, trial.steps))
@@ -68,7 +72,11 @@ def with_unfreezing(trial: ModuleTrial, maker: ModuleMaker, learner: ModuleLearn
 def scoring_a_sample(
     trial: ModuleTrial, samples: tuple[Sample, ...], files: Mapping[str, Path]
 ) -> Iterator[ModuleTrial]:
-    """Have the saved model scored on the last sample, if there is one, and not on the files that it trained on."""
+    """Yield the trial, set to score its saved model on the last sample in place of the training files.
+
+    A sample is the start of a training file, which may be copied to a scratch file for the duration. The trial is
+    unchanged if there is no sample, or the file no longer starts with it.
+    """
     if not samples:
         yield trial
         return
@@ -77,7 +85,11 @@ def scoring_a_sample(
 
 
 def metric_names(learner: ModuleLearner, items: Items, size: int) -> tuple[str, ...]:
-    """Find the names of the module's metrics, by scoring as few items as will do, in batches of that `size`."""
+    """Find the names of the module's metrics, by scoring as few items as will do, in batches of that `size`.
+
+    Without a `metrics` method, one batch shows all that `step` returns. With one, a larger sample is scored, and all
+    items if that fails.
+    """
     if not learner.method("metrics"):
         return tuple(items.sample(size).score(learner, size).sums)
     # A sample may lack a rare class.

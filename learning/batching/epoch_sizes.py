@@ -53,7 +53,11 @@ class EpochSizes:
 
     @property
     def has_even_shards(self) -> bool:
-        """Whether an epoch's rows can simply be cut into equal shards, since no setting asks for another split."""
+        """Whether an epoch's rows can simply be cut into equal shards, since no setting asks for another split.
+
+        Those that do are unequal batch sizes, `replicate` (each replica sees all rows), `sync_fraction` (a round covers
+        a given share of the epoch) and `epoch_size` (an epoch has a given number of steps).
+        """
         return len(set(self.batch_sizes)) == 1 and not (self.replicate or self.sync_fraction or self.epoch_size)
 
     def spans(self) -> list[tuple[float, float]]:

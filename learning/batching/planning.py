@@ -109,7 +109,11 @@ class EpochPlan:
         return Round(number, self._epoch, tuple(shards), span)
 
     def round_at(self, number: int, index: int, span: tuple[float, float]) -> Round:
-        """Rebuild the plan of a round that was trained before, from its number, index in the epoch and span."""
+        """Rebuild the plan of a round that was trained before, from its number, index in the epoch and span.
+
+        With even shards it is one of the epoch's planned rounds. Otherwise its length may have been tuned at run time,
+        so it is planned from its `span`: the shares of the epoch at which it starts and ends.
+        """
         return self.rounds()[index] if self._sizes.has_even_shards else self.round_over(number, index, span)
 
     def steps_before(self, round_: Round) -> tuple[int, int]:
@@ -163,6 +167,7 @@ class _RowOrder:
     """A task's rows without end: its chunks in a seeded order, which is drawn anew for each lap."""
 
     def __init__(self, chunks: Sequence[int], seed: int) -> None:
+        """Keep each chunk's number of rows. `_laps` caches the shuffled order of the chunks for each pass over them."""
         self._chunks = chunks
         self._seed = seed
         self._rows = sum(chunks)

@@ -120,6 +120,10 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles only the shapes of the `weights`. Given a list of `classes`, it adds each class to that instead."""
 
     def __init__(self, file: io.BytesIO, weights: list[Tensor], classes: list[type] | None) -> None:
+        """Number the `weights`, so that only their shapes are pickled.
+
+        If `classes` is a list, each class is appended to it in place of being pickled.
+        """
         super().__init__(file)
         self._classes = classes
         self._numbers = {id(tensor): number for number, tensor in enumerate(weights)}

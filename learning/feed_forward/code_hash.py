@@ -153,7 +153,10 @@ def _instructions_with_names(code: CodeType) -> Iterator[dis.Instruction]:
 
 
 def _globals_in(instructions: list[dis.Instruction]) -> list[str]:
-    """List the names that are no attributes, since self.start has nothing to do with a script's global start."""
+    """List the names that these instructions may look up as globals.
+
+    Attributes and methods are left out, since self.start has nothing to do with a script's global `start`.
+    """
     return [each.argval for each in instructions if not each.opname.endswith(("_ATTR", "_METHOD"))]
 
 
@@ -163,7 +166,10 @@ def _is_runtime_class(kind: type) -> bool:
 
 
 def _may_hold_hooks(mapping: Mapping[Any, Any]) -> bool:
-    """Whether this may be a module's dict of hooks, whose keys count all hooks of the process."""
+    """Whether this may be a module's dict of hooks.
+
+    Its keys come from a counter of all hooks in the process, so they can differ between runs of the same code.
+    """
     return type(mapping).__name__ == "OrderedDict" and all(isinstance(key, int) for key in mapping)
 
 

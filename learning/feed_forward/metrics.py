@@ -39,7 +39,12 @@ class ModuleTally(ValueTally):
         return replace(super().__add__(other), usual=usual)
 
     def metrics(self) -> Metrics:
-        """Compute the metrics that the user chose, built in or their own, and leave out any that is not finite."""
+        """Compute the metrics that the user chose, built in or their own, and leave out any that is not finite.
+
+        `sums` names the chosen ones. Built-in values come from the tally `usual`, whose loss is the MSE for numbers and
+        the cross-entropy for classes, and so also gives `mse` and `perplexity`. The module's own values take
+        precedence.
+        """
         found = self.usual.metrics() if self.usual else {}
         if "loss" in found:
             found |= {"mse": found["loss"], "perplexity": math.exp(min(found["loss"], _LARGEST_EXPONENT))}

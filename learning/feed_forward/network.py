@@ -157,6 +157,10 @@ class Supervised(ModuleLearner):
     required_methods: ClassVar[Mapping[str, str]] = {}
 
     def __init__(self, module: nn.Module, loss_spec: LossSpec, augmented: Blueprint[Any] | None = None) -> None:
+        """Pair a module with its loss and metrics.
+
+        `augmented` is the user's pickled Dataset, if that varies its items and so must be rebuilt for training.
+        """
         super().__init__(module)
         self._loss_spec = loss_spec
         self._augmented = augmented

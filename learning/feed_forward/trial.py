@@ -145,7 +145,12 @@ def _spec_for_labels(
 
 
 def _may_ignore_labels(seen: IgnoredLabels, ranges: Mapping[str, TargetRange], *, is_plain: bool) -> bool:
-    """Whether the loss has a cross-entropy that may leave labels out, or weigh them."""
+    """Whether the loss has a cross-entropy that may leave labels out, or weigh them.
+
+    `seen` has the arguments of the cross-entropy that the loss called, if any. `is_plain` means that the loss is
+    PyTorch's own class. Without class weights, that leaves labels out only if its `ignore_index` lies within the
+    `ranges` of the targets. Any other loss is assumed to do so.
+    """
     if seen.labels is None:
         return False
     if not is_plain or seen.weights is not None:

@@ -46,7 +46,11 @@ class NumberForm(Record):
 
     @property
     def largest_fraction(self) -> float:
-        """The largest bare number that may stand among the percentages. A larger one is a slip, as 12 for 12%."""
+        """The largest number without a % sign that is accepted in a column of percentages.
+
+        A larger one is likely a slip, as 12 for 12%. The limit is a multiple of the highest percentage in training, or
+        a fixed one if that was 0. A column without percentages has no limit.
+        """
         highest = self.highest_percentage
         if highest is None:
             return np.inf
@@ -57,7 +61,7 @@ class NumberForm(Record):
 
 @lru_cache(maxsize=1024)
 def _plain_form(name: str, decimal: Mark | None) -> NumberForm:
-    """Make the form of a column whose numbers had no unit and no doubtful mark."""
+    """Make the default number format of a column: no unit, and `decimal` as its decimal point or comma."""
     return NumberForm(name=name, decimal=decimal)
 
 
@@ -75,7 +79,10 @@ class DateColumn(Record):
 
     @property
     def had_short_years_last(self) -> bool:
-        """Whether training read dates such as 31-01-24 with the year last, so that new ones likely have it there."""
+        """Whether training read dates such as 31-01-24 with the year last, so that new ones likely have it there.
+
+        That is so if it met dates of three pairs of digits, and had an `order` of day and month to read them by.
+        """
         return self.order is not None and self.met_three_pairs
 
     @property

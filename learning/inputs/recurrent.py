@@ -75,6 +75,11 @@ class PositionFeatures(nn.Module):
     """
 
     def __init__(self, config: EncoderConfig) -> None:
+        """Build the enabled embeddings of a token's position, and of its signed distance from its head word.
+
+        Distances beyond `distance_window` share one row on each side. The flag is one more input, set on the head
+        itself.
+        """
         super().__init__()
         self._reach = config.distance_window + 1
         self._has_flag = config.predicate_flag

@@ -70,7 +70,11 @@ def spelt_as(values: pa.Array, known: pa.Array) -> pa.Array:
 
 
 def lists_of_labels(labels: Collection[str]) -> list[str]:
-    """Find the labels such as 3,17 that list other labels, unless all could be numbers with a decimal comma."""
+    """Find the labels such as 3,17 that list other labels, unless all could be numbers with a decimal comma.
+
+    Each part must be a label by itself. They count as lists only if one has several commas, or if they have more
+    distinct endings than the ten that one decimal digit could give.
+    """
     own = set(labels)
     lists = [label for label in labels if re.fullmatch(r"\d+(,\d+)+", label) and own.issuperset(label.split(","))]
     endings = {label.partition(",")[2] for label in lists}
@@ -125,7 +129,10 @@ def _iso_time(text: str) -> str:
 
 
 def _shortest(number: str) -> str:
-    """Write a number with no exponent and no needless zeros."""
+    """Write a number with no exponent and no needless zeros.
+
+    A whole number keeps all its digits. Any other is rounded to the nearest float.
+    """
     exact = Decimal(number)
     rounded = exact if exact == int(exact) else Decimal(repr(float(exact)))
     return str(int(rounded)) if rounded == int(rounded) else f"{rounded:f}"

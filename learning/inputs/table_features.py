@@ -87,7 +87,11 @@ class Features(Record):
 
     @cached_property
     def bounds(self) -> NDArray[np.float64]:
-        """The range that each number is clipped to, as two rows like `limits`. For a date it is its `span`."""
+        """The range that each number is clipped to, as a row of lowest values and a row of highest.
+
+        Unlike in `limits`, a date has its `span`: its range in training without the newest rows, so that the model
+        never extrapolates in time.
+        """
         found = [column.span or column.limits or (-np.inf, np.inf) for column in self.numbers]
         return np.array(found).reshape(-1, 2).T
 

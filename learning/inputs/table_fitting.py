@@ -174,12 +174,19 @@ class FeatureFitter:
 
     @cached_property
     def _deviations(self) -> Floats:
-        """Each column's standard deviation, or its range if it varies only in the newest rows."""
+        """Each column's standard deviation, or its range if it varies only in the newest rows.
+
+        Such a column has too few distinct values for its standard deviation to be a safe scale.
+        """
         ranges = np.array([np.ptp(self._moments.limits(position, 0)) for position in range(len(self._numbers))])
         return np.where(self._varied_early, self._moments.deviations, ranges)
 
     def _span(self, position: int, sample: Floats) -> tuple[float, float] | None:
-        """Return a date column's range without its newest rows, or None for any other column."""
+        """Return a date column's range without its newest rows, or None for any other column.
+
+        Dates are clipped to it, so that a spike at the very end of the data is not carried into the future. The upper
+        end is a quantile of the `sample`, and there is no range if that has no values.
+        """
         if self._numbers[position] not in self._times or np.isnan(sample).all():
             return None
         newest = np.nanquantile(sample, 1 - _NEWEST_SHARE, method="higher")

@@ -31,7 +31,11 @@ class Bins(nn.Module):
             self.register_buffer(name, torch.tensor(values), persistent=False)
 
     def forward(self, ranks: Tensor) -> Tensor:
-        """Turn each number's rank among its bins into one input per bin: how far it is through it, less the mean."""
+        """Turn each number into one input per bin: 0 below the bin, rising to 1 across it, less that input's mean.
+
+        A rank counts the bins below a value, with a fraction. For each bin, `sources` has its column and `starts` the
+        rank at which it begins.
+        """
         return ranks.index_select(1, self.sources).sub_(self.starts).clamp_(0, 1) - self.means
 
 
@@ -51,7 +55,10 @@ class Embeddings(nn.Module):
         self.register_buffer("offsets", offsets, persistent=False)
 
     def forward(self, codes: Tensor) -> Tensor:
-        """Look up each column's category code in the one shared table, and put a row's vectors side by side."""
+        """Look up each column's category code in the one shared table, and put a row's vectors side by side.
+
+        `offsets` shifts each column's codes to its own rows of the table. Unknown values of all columns share row 0.
+        """
         rows = torch.where(codes == UNKNOWN, codes, codes + self.offsets)
         vectors: Tensor = self.table(rows)
         return vectors.flatten(1)
@@ -68,6 +75,10 @@ class TableInput(nn.Module):
     """One task's numbers, bins and embeddings, side by side."""
 
     def __init__(self, features: Features, embedding_size: int) -> None:
+        """Build the bin encoding and the category embeddings, where any column needs them.
+
+        `width` counts a row's inputs: the numbers, their flags for missing values, the bins and the embeddings.
+        """
         super().__init__()
         bins = sum(len(column.bin_means) for column in features.numbers)
         flags = sum(column.flags_missing for column in features.numbers)

@@ -99,7 +99,10 @@ class WordFeatures(Record):
 
     @property
     def word(self) -> re.Pattern[str]:
-        """The pattern that splits a text into words, as it was split in training."""
+        """The pattern that splits a text into words, as it was split in training.
+
+        A model that is `unicode_aware` splits scripts without spaces, such as Chinese, into single characters.
+        """
         return WORD if self.unicode_aware else _SPACED_WORD
 
     @cached_property
@@ -153,6 +156,7 @@ class WordFitter:
     """Counts what the encoder's settings ask for. The vocabularies of `inherited` are kept whole."""
 
     def __init__(self, config: EncoderConfig, inherited: WordFeatures | None) -> None:
+        """Start a count for each vocabulary, and keep those of an `inherited` model, whose entries keep their ids."""
         self._config = config
         self._inherited = inherited.vocabularies if inherited else {}
         self._counts = {name: LevelCounts(most) for name, most in _MOST_ENTRIES.items()}

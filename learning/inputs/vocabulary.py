@@ -38,7 +38,10 @@ class Vocabulary:
         return {entry: number for number, entry in reversed(numbered)}
 
     def ids(self, values: pa.Array | pa.ChunkedArray) -> NDArray[np.int32]:
-        """Look up each value's position, counted from 1, since 0 stands for all that the vocabulary lacks."""
+        """Look up each value's position, counted from 1, since 0 stands for all that the vocabulary lacks.
+
+        Arrow hashes the whole vocabulary on each call, which pays only for many values. A few go through a cached dict.
+        """
         if len(values) > max(len(self._entries) // _ENTRIES_PER_VALUE, _FEW_VALUES):
             return np.asarray(pc.index_in(values, self._array).fill_null(UNKNOWN - 1), dtype=np.int32) + 1
         return np.array([self._ids.get(each, UNKNOWN) for each in values.to_pylist()], np.int32)
@@ -57,7 +60,10 @@ class SharedEmbedding(nn.Module):
         self.weight = nn.Parameter(torch.randn(len(self.keys), size) * deviation)
 
     def rows(self, task: str, ids: Tensor) -> Tensor:
-        """Map a task's own ids to rows of the shared table."""
+        """Map a task's own ids to rows of the shared table.
+
+        `_rows` has the mappings of all tasks end to end, and `_firsts` the position at which each task's begins.
+        """
         return moved(self._rows[ids + self._firsts[task]], self.weight.device)
 
     def forward(self, task: str, ids: Tensor) -> Tensor:

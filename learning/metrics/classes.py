@@ -103,7 +103,10 @@ class LabelTally(Tally):
         return metrics
 
     def _macro_mean(self, by_label: Floats) -> float:
-        """Average a metric over the labels that occur or are predicted."""
+        """Average a metric over the labels that occur or are predicted.
+
+        Each label that training never saw, in `unseen`, counts with a value of 0.
+        """
         return float(by_label.sum() / (np.count_nonzero(self.actual + self.predicted) + len(self.unseen)))
 
 
@@ -120,7 +123,7 @@ class Rule:
         return self
 
     def choices(self, probabilities: Floats) -> Integers:
-        """Choose each row's class."""
+        """Choose each row's class: the likeliest, or with a threshold, `positive` if its probability reaches that."""
         if self.threshold is None:
             return np.asarray(probabilities.argmax(axis=1))
         return np.where(probabilities[:, self.positive] >= self.threshold, self.positive, 1 - self.positive)
@@ -186,7 +189,10 @@ class ClassTally(LabelTally):
         return metrics
 
     def score(self) -> float:
-        """Compute the Brier skill. Accuracy is blind on rare classes, and log loss rises while accuracy still gains."""
+        """Compute the Brier skill: the share that the model removes of the squared error of predicting class shares.
+
+        It is used since accuracy is blind to rare classes, and log loss can rise while accuracy still gains.
+        """
         counts = [*self.actual.tolist(), *self.unseen.values()]
         total = self.mass.total
         return skill(self.squared_error, total - sum(count**2 for count in counts) / total, total)
@@ -218,7 +224,11 @@ class ClassTally(LabelTally):
         return f"no threshold gives a {goal.metric} of {goal.least:g}, and the best is {best:.3g}"
 
     def best_tuning(self) -> Tuning:
-        """Choose the threshold, and return it with the positive class, which a refit might otherwise change."""
+        """Choose the threshold, and return it with the positive class, which a refit might otherwise change.
+
+        With a goal, such as the best F1, and rows of both classes, it is the one that best meets the goal. Otherwise
+        the current threshold stays, and the result is empty if there is none.
+        """
         goal = self.rule.goal
         threshold = self.rule.threshold
         if goal and self.actual.all():
@@ -252,6 +262,6 @@ def weight_by_id(ids: Integers, weights: Floats, count: int) -> Floats:
 
 
 def weight_of_unseen(ids: Integers, weights: Floats) -> Counter[int]:
-    """Sum the weights of each distinct id, which may be negative."""
+    """Sum the weights of each distinct id. It suits labels that training never saw, whose ids are negative."""
     distinct, places = np.unique(ids, return_inverse=True)
     return Counter(dict(zip(distinct.tolist(), weight_by_id(places, weights, len(distinct)).tolist(), strict=True)))

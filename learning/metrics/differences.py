@@ -58,7 +58,10 @@ class Difference(Record):
         return self.within(_INTERVAL_ERRORS * self.error)
 
     def within(self, reach: float) -> Interval:
-        """Return the interval of the change plus or minus `reach`. Errors of 0 or more cannot fall by over 100%."""
+        """Return the interval of the relative change in error, plus or minus `reach`.
+
+        If neither model's error is negative, it cannot fall by more than 100%, so the interval stops at -1.
+        """
         low = self.change - reach
         if min(self.challenger, self.champion) >= 0:
             low = max(low, -1.0)

@@ -20,7 +20,10 @@ class Goal(Record):
 
     @classmethod
     def of(cls, threshold: Threshold | None) -> Self | None:
-        """Read a task's `threshold` setting. A plain number has no goal."""
+        """Read a task's `threshold` setting. A plain number has no goal.
+
+        A name such as f1 is a metric to maximize. A dict such as {precision: 0.9} gives the least that one must reach.
+        """
         if isinstance(threshold, dict):
             ((metric, least),) = threshold.items()
             return cls(metric=metric, least=least)
@@ -47,7 +50,7 @@ def _misses(ranking: Ranking) -> Floats:
 
 
 def _macro_f1(ranking: Ranking, least: float) -> Floats:
-    """Sum the F1 of both classes at each threshold."""
+    """Sum the F1 of both classes at each threshold. `least` is unused, but all ratings of thresholds take it."""
     true_negatives = float(ranking.false_alarms[-1]) - ranking.false_alarms
     return _f1(ranking.hits, _misses(ranking)) + _f1(true_negatives, _misses(ranking))
 

@@ -55,7 +55,10 @@ class NumberTally(Tally):
 
     @property
     def _spread(self) -> float:
-        """The targets' sum of squares about their mean, or 0 if they are constant."""
+        """The targets' sum of squares about their mean, or 0 if they are constant.
+
+        `offsets` is the sum of the targets less a fixed centre. A result within rounding error of 0 counts as constant.
+        """
         spread = self.squared_offsets - self.offsets**2 / self.mass.total
         return spread if spread > RELATIVE_ROUNDING * self.squared_offsets else 0.0
 

@@ -77,7 +77,8 @@ class QuantileTally(NumberTally):
 def _conformal_shift(residuals: Floats, weights: Floats, level: float) -> float:
     """Find the residual that a new row falls below with a chance of `level`.
 
-    A new row falls below the kth of n residuals with a chance of k / (n + 1).
+    A new row falls below the kth of n residuals with a chance of k / (n + 1). With weights, n is the effective number
+    of rows, and each residual stands at the middle of its own weight. Between residuals, it interpolates.
     """
     order = np.argsort(residuals, kind="stable")
     mass = Mass.of(weights)

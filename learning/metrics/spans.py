@@ -15,9 +15,9 @@ OUTSIDE = "O"
 
 
 def marks_spans(labels: Sequence[str]) -> bool:
-    """Whether the labels are those of a scheme for spans.
+    """Whether all labels are tags of a scheme such as BIO, IOBES or BILOU, as in B-PER, I-PER and O.
 
-    BILOU's L and U are IOBES's E and S. With no type and no B beside them, they could be anything.
+    A bare L or U could mean anything, so those count only if there is also a bare B.
     """
     form = "[BIESLU](-.+)?" if "B" in labels else "[BIES](-.+)?|[LU]-.+"
     return all(label == OUTSIDE or re.fullmatch(form, label) for label in labels)

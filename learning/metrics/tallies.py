@@ -40,6 +40,7 @@ class Mass:
 
     @classmethod
     def of(cls, weights: Floats) -> Self:
+        """Sum the rows' weights, and their squares."""
         return cls(float(weights.sum()), float((weights**2).sum()))
 
     def __add__(self, other: Self) -> Self:
@@ -159,7 +160,11 @@ class Tally:
 
 
 def skill(error: float, error_of_constant: float, weight: float) -> float:
-    """Compute the share of the best constant prediction's error that a model removes."""
+    """Compute the share of the best constant prediction's error that a model removes.
+
+    Both errors are sums over rows, whose total weight is `weight`. If a constant is perfect, return 1 less the mean
+    error.
+    """
     if error_of_constant > RELATIVE_ROUNDING * error:
         return 1 - error / error_of_constant
     # Where a constant is perfect there is no ratio, but epochs must still rank by their error.

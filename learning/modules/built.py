@@ -62,7 +62,10 @@ class Built:
         return self._with_part("unfrozen", sorted(names))
 
     def with_state_of(self, module: nn.Module) -> "Built":
-        """Add the shapes and attributes of a module that was just built, such as a vocabulary that it read."""
+        """Return a copy that also holds a new module's tensor shapes, buffer checksums and attributes.
+
+        Only attributes that may come from the data are kept, such as a vocabulary that it read.
+        """
         shapes = {name: tuple(each.shape) for name, each in _tensors_of(module).items()}
         buffers = {name: checksum(each) for name, each in saved_buffers(module).items()}
         values = ModuleState(module).values()

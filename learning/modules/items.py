@@ -119,7 +119,11 @@ class Items:
         return [self._item(position) for position in self._positions(places).tolist()]
 
     def batch(self, learner: ModuleLearner, places: Places, seed: int) -> Any:
-        """Load and collate the items at these places."""
+        """Load and collate the items at these places.
+
+        Stored rows and plain tensor datasets are indexed all at once. Other items are loaded one by one under the
+        `seed`, within the caller's context manager `watch`.
+        """
         if isinstance(self.dataset, StackedRows):
             return self.dataset.stacked(self._positions(places))
         if self._stacks_at_once(learner):

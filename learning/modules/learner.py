@@ -64,7 +64,11 @@ class ModuleLearner(Learner):
         return self if self.device.type == "cpu" else ModuleLearner(snapshot(self.module, {}))
 
     def method(self, name: str) -> Callable[..., Any] | None:
-        """Find a method of the module. Only those of its class count, since a layer may well be called `rate`."""
+        """Find a method of the module. Only those of its class count, since a layer may well be called `rate`.
+
+        Return None if there is none. A method such as `metrics` or `item` that cannot take one argument is the module's
+        own helper, and does not count either.
+        """
         if not callable(getattr(type(self.module), name, None)):
             return None
         found: Callable[..., Any] = getattr(self.module, name)
@@ -111,9 +115,10 @@ class ModuleLearner(Learner):
             return default_collate(items)
 
     def collator(self, *, train: bool) -> "ModuleLearner":
-        """Return the learner whose `collate` a whole job uses: a copy of the module as it is now, if it has one.
+        """Return the learner that collates a whole job's batches.
 
-        Batches then do not depend on which process makes them, or at which step.
+        If the module has its own `collate`, that is a copy of it as it is now, so that batches do not depend on which
+        process makes them, or at which step.
         """
         return ModuleLearner(snapshot(self.module, {})).train(train) if self.method("collate") else self
 
@@ -186,7 +191,10 @@ class ModuleLearner(Learner):
         return parameters | saved_buffers(self.module)
 
     def follows_the_last_step(self) -> bool:
-        """Tell whether the learning rate may depend on how many steps the run has."""
+        """Tell whether the learning rate may depend on how many steps the run has.
+
+        It may if the module has a `rate` method, or an `optimizer` method that must be given the number of steps.
+        """
         optimizer = self.method("optimizer")
         return bool(self.method("rate") or (optimizer and not takes(optimizer, 0)))
 

@@ -55,6 +55,7 @@ class WindowLoader:
     """Loads a stream's windows in turn. Each needs a fork of its own, so one that loads quicker than that gets none."""
 
     def __init__(self, processes: int) -> None:
+        """Allow so many loader `processes`. The first batch will be timed, to tell whether forking them pays."""
         self._processes = processes
         self._seconds_per_batch: float | None = None
 
