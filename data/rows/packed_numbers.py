@@ -69,7 +69,10 @@ def unpacked(table: pa.Table) -> pa.Table:
 
 
 def _are_whole(columns: NDArray[np.float64], scales: float | NDArray[np.float64]) -> NDArray[np.bool_]:
-    """Flag the columns that come back exactly from whole numbers at their scale."""
+    """Flag the columns that lose nothing if they are multiplied by their scale and stored as whole numbers.
+
+    Each row of `columns` is one column of the data, and a scale is a power of ten. Missing values are passed over.
+    """
     with np.errstate(invalid="ignore", over="ignore", divide="ignore"):
         scaled = (columns * scales).round()
         is_exact = (scaled / scales == columns) & (np.abs(scaled) < _LARGEST)

@@ -42,7 +42,11 @@ class ReferenceRows:
     rows: KeyedRows
 
     def write(self, table: pa.Table, files: Mapping[str, Block] | None = None) -> None:
-        """Store the rows. `table` has each row's KEY, and its FILE_HASH if each of the stored `files` is one row."""
+        """Store the reference rows: the held-out rows that a version keeps, to score later models on.
+
+        `table` has each row's KEY, and its FILE_HASH if each of the stored `files` is one row. Without that column the
+        files hold other rows too. The index notes that, since they must then go when any row is erased.
+        """
         holds_other_rows = bool(files) and FILE_HASH not in table.column_names
         block = self.rows.blocks.write(_REFERENCE, table)
         self._publish(
@@ -63,7 +67,11 @@ class ReferenceRows:
         return {block.name for block in (index.table, *index.files.values())} if index else set()
 
     def is_checked_against(self, source: KeyedRows) -> bool:
-        """Say whether the rows that `source` lacks have already been erased from these reference rows."""
+        """Say whether the rows that `source` lacks have already been erased from these reference rows.
+
+        `source` is a later night's data. The answer is yes if there are no reference rows, and no if their index is
+        damaged.
+        """
         with suppress(DamageError):
             index = self._index()
             return index is None or index.checked == source.name

@@ -12,7 +12,10 @@ PARSED = "parsed"
 
 
 def delete_rows(home: Store, spare: Collection[KeyedRows]) -> None:
-    """Delete these keyed rows, and what only they use. Indexes go last, so the next call can finish after a crash."""
+    """Delete the `spare` sets of stored rows, with the parsed copies of files and the blocks that only they use.
+
+    Their indexes go last, so the next call can finish after a crash.
+    """
     segments, blocks = _used_by(spare)
     _delete_unused(home, segments, blocks, spare)
     for rows in spare:

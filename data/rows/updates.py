@@ -81,7 +81,11 @@ def _is_unlearnt_reference_row(marks: NDArray[Any]) -> NDArray[np.bool_]:
 
 
 def _sample_size(new: int, is_old: DiskArray) -> float:
-    """Choose how many old rows to train on beside so many `new` ones."""
+    """Choose how many old rows an incremental update trains on beside so many `new` ones.
+
+    It is a multiple of the new rows, with a minimum, and is capped at a share of all old rows. Even so, it is never
+    fewer than the new rows.
+    """
     wanted = max(_OLD_ROWS_PER_NEW_ONE * new, _FEWEST_OLD_ROWS)
     return max(min(wanted, _MOST_OLD_SHARE * count_true(is_old)), new, 1)
 

@@ -35,7 +35,8 @@ def without_seen_rows(marks: DiskArray, is_seen: DiskArray) -> DiskArray:
 def store_for_warm_start(rows: KeyedRows, champion: KeyedRows | None, variant: KeyedRows) -> None:
     """Store at `variant` the split for a model that starts from the champion's weights.
 
-    The rows that the champion trained on count as trained on, and so are no longer dev or reference rows.
+    The rows that the champion trained on, marked SEEN, are no longer dev or reference rows. The keys of all that it and
+    its ancestors trained on are stored too, since the new model inherits what they learnt.
     """
     lineage = rows.lineage()
     marks = without_seen_rows(lineage.marks, marked(lineage.marks, RowMark.SEEN))

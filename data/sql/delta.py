@@ -24,7 +24,10 @@ class DeltaQuery(Query):
 
 
 def delta_query(location: str) -> DeltaQuery | None:
-    """Return the query for a location, if a Delta table is there."""
+    """Return a query that reads the Delta table at a location, or None if there is none or it cannot be reached.
+
+    A remote location with the extension of a known format is taken for a file, without a look.
+    """
     # A remote file is spared the request.
     if is_local(location) or not format_of(location):
         # Reading the location as files says why it cannot be reached.

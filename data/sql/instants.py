@@ -25,6 +25,7 @@ class InstantLoader(Loader):
     """Loads as psycopg does, but a marker such as 9999-12-31 23:59:59 becomes the nearest instant that UTC can hold."""
 
     def __init__(self, oid: int, context: AdaptContext | None = None) -> None:
+        """Keep psycopg's own loader for this type, to which `load` hands all ordinary timestamps."""
         super().__init__(oid, context)
         usual = adapters.get_loader(oid, Format.TEXT)
         assert usual is not None

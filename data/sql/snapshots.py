@@ -154,7 +154,10 @@ class Snapshots:
                 self._folder.delete([name])
 
     def _own_pins(self) -> dict[str, Pin]:
-        """Read the pins of this flow with these settings and queries, by name."""
+        """Read the pins of this flow with these settings and queries, by name.
+
+        A pin records which saved query results a run uses, so that it gets the same rows if it is resumed.
+        """
         return {name: pin for name, pin in self._standing_pins().items() if name.startswith(self._subject)}
 
     def _standing_pins(self) -> dict[str, Pin]:

@@ -57,12 +57,19 @@ class RawBlock:
         return np.asarray(np.diff(self.filled_before[np.asarray(self.fields.offsets)]) > 0)
 
     def take(self, places: pa.Array | NDArray[np.int32]) -> pa.Array:
-        """Return the fields at these places, and an empty one where a place is null."""
+        """Return the fields at these places, and an empty one where a place is null.
+
+        Places count through the fields of all records. For a sheet, the column also marks the cells that store a
+        number, each with its unit.
+        """
         cells = self.fields.values.take(places).fill_null("")
         return cells if self.units is None else mixed(cells, self.units.take(places))
 
     def last_records(self, count: int, *, follows_a_gap: bool) -> list[RawRow]:
-        """Return up to `count` of the last filled records. `follows_a_gap` is about the block's first record."""
+        """Return up to `count` of the last records that hold anything, each flagged if the one before it is empty.
+
+        `follows_a_gap` gives that flag for the block's first record.
+        """
         gaps = np.concatenate([[follows_a_gap], ~self.is_filled])
         places = np.flatnonzero(self.is_filled)
         places = places[max(len(places) - count, 0) :]

@@ -59,7 +59,11 @@ class TableFile:
         return self.header().names
 
     def blocks(self) -> Iterator[Rows]:
-        """Read the rows a block at a time, with the file's notation and with its rows of sums dealt with."""
+        """Read the rows a block at a time, with the columns that folders such as region=north give.
+
+        Each block carries the file's notation: its decimal marks and order of dates. Rows of sums, such as a
+        spreadsheet's Total, are left out, marked or not looked for, as `self.sums` says.
+        """
 
         def blocks() -> Iterator[Rows]:
             return with_notation(map(self._with_folders, self._blocks()), self.used)

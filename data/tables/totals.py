@@ -228,7 +228,8 @@ def _are_sums(scan: _Scan) -> Flags:
 def _ends_in_sums(scan: _Scan) -> bool:
     """Say whether the last row holds the sums of the data, though it has no name such as Total.
 
-    It must match in two columns, or over many rows in half of its numbers.
+    Only a number that is larger in size than all others in its column counts as a match. Two columns must match the sum
+    of a few rows or more. One is enough if it sums many rows, and at least half of the row's numbers are sums.
     """
     values = scan.last_values
     summed = _rows_summed(values, scan.total - _tallies(values))
@@ -325,7 +326,10 @@ def _columns_to_compare(rows: Rows, inputs: Collection[str], known: Container[st
 
 
 def _last_row_stands_out(near: list[Rows], used: Collection[str], read: ReadConfig) -> bool:
-    """Say whether the last of these rows has a number above all others in its column, or far above many."""
+    """Say whether the last of these rows has a number so large that the row may hold sums.
+
+    It must exceed all others in its column in size, and by a factor if there are _NEAR_ROWS rows or more.
+    """
     sizes = np.abs(np.concatenate([_numbers(rows, used, read) for rows in near]))
     largest = sizes[:-1].max(axis=0, initial=0)
     if len(sizes) >= _NEAR_ROWS:

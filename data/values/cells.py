@@ -42,6 +42,10 @@ class Texts:
     """
 
     def __init__(self, column: pa.Array, suffix: str = "") -> None:
+        """Trim and parse each distinct text once, after taking a unit such as kg, the `suffix`, off the numbers.
+
+        `indices` and `codes` both give each row's position in `distinct`, for Arrow and for NumPy.
+        """
         encoded = pc.dictionary_encode(column.fill_null("") if column.null_count else column)
         self.distinct = composed(pc.utf8_trim_whitespace(encoded.dictionary))
         self.indices = encoded.indices
@@ -54,7 +58,11 @@ class Texts:
         return np.bincount(self.codes, minlength=len(self.distinct))
 
     def read_by(self, marks: DecimalMarks) -> Floats:
-        """Return each distinct value's number in this notation, or NaN."""
+        """Return each distinct value's number under these decimal marks, or NaN.
+
+        A value with two readings, such as 1,234, is read as `marks.settled` says for its sign, and is NaN if that says
+        nothing. Other values go by the column's mark, or by whichever fits if it has none.
+        """
         numbers = self.numbers.by(marks.decimal) if marks.decimal else self.numbers.by_either
         for sign, where in self.numbers.in_doubt.items():
             reading = self.numbers.by(marks.settled[sign]) if sign in marks.settled else np.nan

@@ -37,7 +37,10 @@ class Shown(IntEnum):
 
     @classmethod
     def by(cls, first: NDArray[np.float64], second: NDArray[np.float64]) -> NDArray[np.int8]:
-        """Classify each value by its readings in the two notations, which are NaN where it has none."""
+        """Classify each value by its readings in the two notations, which are NaN where it has none.
+
+        It is FIRST or SECOND if only that notation can read it, DOUBT if they read it differently, and else NOTHING.
+        """
         shown = np.full(len(first), cls.NOTHING, np.int8)
         shown[np.isnan(second) & ~np.isnan(first)] = cls.FIRST
         shown[np.isnan(first) & ~np.isnan(second)] = cls.SECOND
@@ -56,7 +59,11 @@ class Evidence:
 
     @classmethod
     def of(cls, readings: Mapping[str, NDArray[np.float64]], counts: NDArray[np.int64]) -> Self:
-        """Count the evidence, from each notation's reading of the distinct values and how often each occurs."""
+        """Count what a column's values show of two notations, such as day first and month first.
+
+        `readings` has each notation's reading of the distinct values, and `counts` the rows of each value. Counted are
+        the rows that only one notation can read, the distinct values among those, and the rows with two readings.
+        """
         shown = Shown.by(*readings.values())
         alone = dict(zip(readings, (shown == Shown.FIRST, shown == Shown.SECOND), strict=True))
         rows = Counter({name: int(counts[where].sum()) for name, where in alone.items() if where.any()})
@@ -147,7 +154,11 @@ class Notation:
         return None if self.is_by_row else self.marks.get(name)
 
     def verdict(self, given: DateOrder | None) -> Hashable:
-        """Return a key that is equal for rows which are read in the same way. `given` is the order in read.dates."""
+        """Return a key that is equal for rows which are read in the same way.
+
+        It holds any decimal mark that differs from the model's, the one mark that the file shows, the order of day and
+        month in each date column, and that of dates with dots. `given` is the order in read.dates.
+        """
         orders = tuple(self.order_of(column) for column in self.knows.dates)
         return self._new_mark, self._sole_mark, orders, self.dotted_order(given)
 

@@ -43,7 +43,11 @@ def without_suffix(text: pa.Array, suffix: str | None = None) -> pa.Array:
 
 
 def unit_of(suffix: str) -> str:
-    """Normalize a suffix, so that the spellings of one unit, such as kg, KG and Kgs, are equal."""
+    """Normalize a suffix, so that the spellings of one unit, such as kg, KG and Kgs, are equal.
+
+    Dots and spaces go, and so does the plural s of a longer word. A two-letter symbol keeps the case of a first m,
+    since mW is not MW.
+    """
     letters = re.sub("[. ]", "", suffix)
     if len(letters) > _LONGEST_SYMBOL:
         letters = re.sub("[sS]$", "", letters)

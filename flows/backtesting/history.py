@@ -93,6 +93,10 @@ class _ByFileWithLateLabels(_ByFile):
     """A night for each file, without the rows that lie within the delay of the newest one so far."""
 
     def __init__(self, arrivals: Mapping[str, ArrivalOrder], rows: Mapping[str, TimedRows], delay: Span) -> None:
+        """Plan a night for each file, where a row's label comes `delay` after the row's time.
+
+        Early steps are dropped while any task with several files has no row old enough to have its label.
+        """
         super().__init__(arrivals, None)
         self._rows = rows
         self._delay = delay.amount

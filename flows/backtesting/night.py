@@ -87,6 +87,7 @@ class NightRunner:
     """Replays the nights of one backtest, in their order, and retrains on every `stride`-th."""
 
     def __init__(self, config: Config, history: History, replay: Replay, engine: Engine, stride: int) -> None:
+        """Open the backtest's own registry, apart from the real one. Every `stride`-th night will retrain."""
         self._config = config
         self._history = history
         self._replay = replay
@@ -101,7 +102,11 @@ class NightRunner:
             yield self._replay
 
     def check(self, first_step: int) -> None:
-        """Refuse a slip in the config, which would otherwise stop every night."""
+        """Refuse a mistake in the config, which would otherwise stop every night.
+
+        The first night's files are checked, and so is any window or half-life. A backtest that has already finished a
+        night is not checked again.
+        """
         with self.held() as replay:
             if not replay.ends:
                 files = self._history.training_files(first_step, replay.files)

@@ -23,7 +23,10 @@ class BadFiles:
         self._kind = kind
 
     def blame(self, reason: str, named: Iterable[str | None] = ()) -> dict[str, str]:
-        """Give the hashes of the new files that are `named`, or that the `reason` for a stop mentions."""
+        """Pick the new files to blame for a night that was stopped, and give each one's hash by its name.
+
+        Those are the files that the champion's data lacked, and that are `named` or are mentioned in the `reason`.
+        """
         wanted = set(named)
         return {name: sha256 for name, sha256 in self._arrived.items() if name in wanted or mentions(reason, name)}
 
@@ -90,7 +93,10 @@ class BadFiles:
 
     @cached_property
     def _arrived(self) -> dict[str, str]:
-        """The hash of each file whose name and content the champion's data lacked."""
+        """The hash of each file whose name and content the champion's data lacked.
+
+        It is empty if the champion's files are not known, or if all of tonight's files are new.
+        """
         if (known := self._of_the_champion) is None:
             return {}
         hashes = set(known.values())

@@ -44,7 +44,8 @@ class Waivers:
     def reopen(self, earlier: Decision) -> bool:
         """Tell whether these flags call for judging the data of an `earlier` decision again, instead of skipping.
 
-        They do if it left files out, or if its challenger may have lost by a test that is switched off now.
+        They do if it left files out, or if its challenger lost by a test that may be switched off now. So they do not
+        if that challenger became a version, had no champion to go `against`, or was already spared the same test.
         """
         if earlier.left_out and (self.accept_data or self.ignore_champion):
             return True

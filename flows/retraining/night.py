@@ -90,7 +90,11 @@ class _Training:
         return _with_remark(first, "A model with another seed did not pass either.")
 
     def _on_all_rows(self, standing: Recipe, *, is_suspect: bool) -> Judgement:
-        """Train one challenger on all rows, and judge it."""
+        """Train one challenger on all rows, and judge it.
+
+        `standing` is the recipe with the champion's half-lives, which may be chosen anew. With `is_suspect`, the gate
+        wants the model to show that the data is harmless, as for a file that stopped an earlier night.
+        """
         recipe = _full_training(self.venue, self.night, self.review, standing)
         return _train_and_judge(self.venue, self.night, self.review, recipe, is_suspect=is_suspect)
 

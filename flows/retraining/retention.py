@@ -86,7 +86,11 @@ def _kept_promotions(registry: Registry, keep: int) -> list[Decision]:
 
 
 def _old_runs(registry: Registry, keep: int) -> set[str]:
-    """Name the runs of retrain that are no longer needed. A refit goes with the run that it follows."""
+    """Name the runs of retrain that are no longer needed.
+
+    The last `keep` runs stay, as do those of the last decision and of the kept versions, and any that is marked to be
+    left alone. A refit goes with the run that it follows.
+    """
     attempts = [attempt for attempt in registry.attempts if not attempt.refit_of]
     newest: list[Attempt | Decision] = [*attempts[-keep:], *registry.decisions[-1:], *_kept_promotions(registry, keep)]
     runs = registry.home / "runs"

@@ -45,7 +45,11 @@ def obstacles_to_an_update(
 
 
 def reasons_to_start_afresh(recipe: Recipe, champion: Champion, registry: Registry) -> Iterator[str]:
-    """Yield the reasons to prefer a training from scratch, though nothing rules an update out."""
+    """Yield the reasons to prefer a training from scratch, though an incremental update is possible.
+
+    One is that old rows have changed or gone, which an update cannot unlearn. The other is that the updates since the
+    last full training have added too many rows or too much error.
+    """
     for task, rows in recipe.rows.items():
         earlier = champion.tasks[task].rows
         assert earlier is not None

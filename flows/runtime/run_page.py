@@ -46,6 +46,10 @@ class RunPage:
     """
 
     def __init__(self, model: str, *, artifacts: bool) -> None:
+        """Prepare the page of this model's flow run in Prefect's UI.
+
+        Nobody sees it on the temporary server or in a rehearsal, such as a backtest's night, so nothing is sent then.
+        """
         self._model = model
         self._slug = slug_of(model)
         self.is_seen = not server_is_temporary() and rehearsal_engine() is None

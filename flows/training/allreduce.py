@@ -31,6 +31,7 @@ class AllReduceRounds:
     """Trains a run's rounds. If NCCL fails to start, gloo takes its place for the rest of them."""
 
     def __init__(self, engine: Engine, spec: RunSpec, run: Run) -> None:
+        """Start with the configured route by which workers exchange gradients. It becomes gloo if NCCL fails."""
         self._engine = engine
         self._spec = spec
         self._run = run

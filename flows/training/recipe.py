@@ -81,7 +81,11 @@ class Recipe:
         return self.kind.spec(data, run.blocks, self.refit_of), run
 
     def open(self, engine: Engine) -> tuple[RunSpec, Run]:
-        """Get the data ready, and find the run."""
+        """Prepare any data that is missing, find the run, and return its spec and the run.
+
+        `claim` is called with the run before it trains, so that retrain can log it. Row counts and notices are
+        announced, but not again for a refit.
+        """
         self.restore(engine)
         spec, run = self.find_run()
         self.claim(run, spec.data)
@@ -97,7 +101,11 @@ class Recipe:
         return {task: rows.name for task, rows in self.rows.items() if data[task].is_from_keyed_rows}
 
     def warm_start(self, champion: Champion) -> "Recipe":
-        """Make the recipe of the same run, starting from the champion's weights."""
+        """Make the recipe of the same run, starting from the champion's weights.
+
+        Those are the weights from before any refit, which have not seen its dev rows. Each task that the champion has
+        is split anew, so that no row it trained on is held out.
+        """
         model = self.config.model.model_copy(update={"init_from": before_refit(champion.folder).url})
         sources = {
             task: WarmStartJob(source, champion.tasks[task]) if task in champion.tasks else source
@@ -157,7 +165,7 @@ class SuppliedConfig(Config):
 
 
 def settings_of(config: ConfigSource, overrides: Sequence[str]) -> Config:
-    """Load a config, unless it brings its recipe, which loading would drop."""
+    """Load a config with its overrides. A SuppliedConfig is returned as it is, since loading would drop its recipe."""
     return config if isinstance(config, SuppliedConfig) else load_config(config, overrides)
 
 

@@ -29,7 +29,8 @@ def holding(lease: Lease, compute: ComputeConfig) -> AbstractContextManager[None
 def owning(run: Run, compute: ComputeConfig) -> Iterator[None]:
     """Hold the run's lease for the block, and then delete the blocks that the run no longer needs.
 
-    After a failure nothing is deleted, so finished shards stay for the next try.
+    A run whose checkpoints were discarded starts over. One that went on under wider limits, and so deleted the epoch
+    that today's would save, is refused. After a failure nothing is deleted, so finished shards stay for the next try.
     """
     with holding(run.lease, compute):
         run.restart_if_discarded()

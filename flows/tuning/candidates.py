@@ -50,7 +50,11 @@ class Candidates:
         return Recipe.for_training(own.kind.under(config.model_copy(update={"tasks": tasks})))
 
     def open(self, engine: Engine, values: Values) -> tuple[Recipe, RunSpec, Run]:
-        """Prepare a trial's data, and find its run."""
+        """Prepare a trial's data, and return its recipe, spec and run.
+
+        Trials prepare one at a time, since they share data. A trial whose module has other dev items than the config's
+        is refused, since the scores would not compare.
+        """
         with self._preparing, _blaming_the_space(values):
             recipe = self.recipe_for(values)
             spec, run = recipe.open(engine)

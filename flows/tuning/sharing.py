@@ -48,6 +48,7 @@ class _WorkerClaims:
     """
 
     def __init__(self, engine: Engine, sharers: int) -> None:
+        """Start with no claims. `sharers` trials run at once, and `held` has the workers that each claims."""
         self._engine = engine
         self._sharers = sharers
         self._lock = threading.Lock()

@@ -214,8 +214,9 @@ class _Judge:
     def on_later_rows(self, marks: DiskArray) -> list[Paired]:
         """Compare both models on the rows that came after an earlier night's decision was put off for more data.
 
-        `marks` are set only on those rows. A refit has trained on their dev rows. If it loses even there, only that
-        result counts, and not that of the model before it.
+        `marks` are set only on those rows. Their dev rows score the models from before any refit, and their reference
+        rows score a refit. A refit has trained on the dev rows, so if it is no better even there, only that result is
+        returned.
         """
         dev = self._new_rows(marks, RowMark.FAIR)
         if self._is_refitted:

@@ -158,6 +158,11 @@ class TableCorpus(TextCorpus):
     def __init__(
         self, config: Config, files: TaskFiles, inherited: TaskSchema | None, champions_ids: Sequence[str] = ()
     ) -> None:
+        """Size the blocks by the table's width, and take over the layout of any model in model.init_from.
+
+        `inherited` is that model's schema, whose inputs the files must have. `champions_ids` are the columns that the
+        champion ignored as ids.
+        """
         super().__init__(config, files, inherited, champions_ids)
         self.block_rows = rows_per_block(len(files.inputs))
         if inherited:

@@ -108,7 +108,10 @@ class DevRows:
         )
 
     def _tables(self, network: Network, task: str) -> Iterator[pa.Table]:
-        """Give the chosen dev rows in blocks, as this network reads them, and weighted by age where that applies."""
+        """Yield the dev rows to score in blocks, as this network reads them, and weighted by age where that applies.
+
+        `self._mark` picks them: all dev rows, or only those that neither the champion nor the challenger trained on.
+        """
         inputs = ModelInputs(network.tasks[task], self._files)
         blocks = with_their_marks(inputs.tables(self._typed, self._split), self._rows.marks(), self._start)
         if self._rows.index().weighs_dev_rows and (weights := own_weights(self._rows)):

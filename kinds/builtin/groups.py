@@ -48,7 +48,9 @@ def _rows_per_value(hashes: DiskArray) -> Counter[int]:
 def _is_a_repeated_id(column: str, sizes: Counter[int], rows: int) -> bool:
     """Whether a column's values repeat as the ids of customers do. `sizes` counts the values by their rows.
 
-    The ids of a few shops or of common products are categories, which a model is meant to learn.
+    Enough rows must share a value with another, and no value may fill too many. The ids of a few shops or of common
+    products are categories, which a model is meant to learn. So there must be many values, and with few rows each
+    unless the column's name speaks of people.
     """
     filled = sum(size * count for size, count in sizes.items())
     if filled - sizes[1] < _LEAST_REPEATED_SHARE * rows or max(sizes) > _MOST_SHARE_OF_ONE * rows:

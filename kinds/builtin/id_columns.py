@@ -31,7 +31,11 @@ def possible_group_columns(files: TaskFiles) -> list[str]:
 
 
 def possible_key_columns(files: TaskFiles) -> list[str]:
-    """List the columns that the task names as its key, or else those whose names say that they hold ids."""
+    """List the columns that the task names as its key, or else those whose names say that they hold ids.
+
+    A key identifies a row from one night to the next. An ignored column also counts if its name could be a group's,
+    such as order_no. Columns with another role, such as the target, do not.
+    """
     task = files.config
     if task.key:
         return list(task.key)

@@ -92,7 +92,10 @@ def _signature(schema: TaskSchema, examples: Examples) -> NDArray[np.float32]:
 
 
 def _signature_columns(schema: TaskSchema) -> list[str]:
-    """Name the input that each column of a signature comes from. The pieces of a sole text have no name."""
+    """Name the input behind each column of `_signature`, the matrix by which equal encoded rows are recognized.
+
+    A text takes several columns, one for each piece of its hash. If a text is the only input, they have no name.
+    """
     features = schema.features
     if not isinstance(features, Features):
         return [""] * _HASH_PIECES

@@ -247,7 +247,8 @@ class ParsedSplit:
     def _find_in_a_segment(self, file_id: str, fingerprint: str = "") -> tuple[str, ParsedSegment, int] | None:
         """Find a stored segment that has this file, and return its name, itself and the file's place in it.
 
-        With a `fingerprint`, only a segment of that conversion will do.
+        A segment holds the parsed rows of a group of files. With the `fingerprint` of a way to convert them, only a
+        segment that was converted in that way will do.
         """
         for name, place in self._places_by_file.get(file_id, ()):
             segment = self._load(name)

@@ -229,7 +229,7 @@ class _Preparation:
         return chunks
 
     def check_dev_rows(self, schema: TaskSchema, prepared: Prepared, chunks: Sequence[Chunk]) -> None:
-        """Refuse dev rows that the target cannot be tuned on, and warn if they are few."""
+        """Refuse dev rows that the target cannot be tuned on or that all weigh 0, and warn if they are few."""
         if self._task.dev or self._task.dev_fraction:
             schema.target.check_dev_rows(prepared.read(chunks), self._files.key)
         self._corpus.notices += schema.target.doubts(sum(chunk.rows for chunk in chunks), self._files.key)
@@ -266,6 +266,10 @@ class _Preparation:
 
 
 def _dev_rows(table: pa.Table, marks: NDArray[Any], start: int) -> pa.Table:
-    """Pick the dev rows of a block that begins at row `start`, with each one's position and which half it is in."""
+    """Pick the dev rows of a block that begins at row `start`, with each one's position and which half it is in.
+
+    `marks` has each row's RowMark flags. One half of the dev rows picks an epoch, and the other shows how much of that
+    epoch's score was luck.
+    """
     table = table.append_column(_PLACE, pa.array(np.arange(len(table)) + start))
     return table.append_column(_HALF, pa.array(has(marks, RowMark.HALF))).filter(has(marks, RowMark.DEV))
