@@ -213,7 +213,7 @@ class DataWarnings:
         if self._unseen_label_rows:
             yield (
                 f"{counted(self._unseen_label_rows, self._unit)} had a label that training never saw, such as "
-                f"{listed(self._unseen_labels)}. Each counts as a miss."
+                f"{listed(self._unseen_labels)}. Each counts as a miss, and is left out of the loss."
             )
         for column, count in self._unknown_categories.items():
             yield f"{counted(count)} had a value of {column!r} that training never saw. It is read as unknown."

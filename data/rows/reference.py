@@ -54,7 +54,10 @@ class ReferenceRows:
         )
 
     def read(self) -> tuple[pa.Table, dict[str, Block]] | None:
-        """Return the rows and their files, or None if the version has none."""
+        """Read the rows that the version kept out of training, to compare later models on. Return None if it has none.
+
+        For a task of type torch, the second part has stored copies of the input files that hold those rows, by name.
+        """
         index = self._index()
         if index is None:
             return None

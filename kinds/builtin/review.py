@@ -183,9 +183,10 @@ class _Reviewer:
     def findings(self) -> list[Finding]:
         """Run the data checks on the new and changed rows of each file, and list the faults.
 
-        A file with many changed rows is checked as a whole. Where new rows are added to an old file, the inputs that
-        were rewritten in old rows are `spared` the checks, and with them a target of labels. If no file shows a fault,
-        all new rows are checked together. On the way, it fills `new_profile` and `on_new_rows`.
+        A file with many changed rows is checked as a whole. A column whose values have changed in old rows, such as a
+        tenure, is not checked in the new rows of an old file, and then nor are the class labels. New rows are also
+        checked for a placeholder in the target, such as 0 for a late label. If no file shows a fault, all new rows are
+        checked together. It also sets `new_profile`, and scanning the rows records the champion's scores on new ones.
         """
         overall = self._scan_rows()
         if self._changes and overall.new.count:
@@ -197,7 +198,7 @@ class _Reviewer:
         spared = list(rewritten)
         if rewritten and self._inputs.schema.target.labels:
             spared.append(TARGET)
-        # If old rows have a placeholder too, the gate measures its harm on them.
+        # If old targets have changed too, comparing the two models on old rows measures the harm.
         has_old_targets = self._files.config.target not in self._rewritten_columns()
         for file, samples in self._changed_files():
             name = str(file.source)

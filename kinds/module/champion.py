@@ -130,8 +130,16 @@ class ModuleChampion:
 
     def _build_with_tonights_code(self) -> ModuleLearner:
         """Build tonight's module from what the champion prepared, and load the champion's weights into it."""
-        learner = self._score.maker.build(read_built(self._address.folder, self._stored))
-        return load_own_module(self._address.folder, self._stored, learner)
+        return load_own_module(self._address.folder, self._stored, self.untrained_twin())
+
+    def untrained_twin(self) -> ModuleLearner:
+        """Build tonight's module from what the champion prepared, so that it makes the items as the champion did."""
+        return self._score.maker.build(read_built(self._address.folder, self._stored))
+
+    def all_stored_dev_scores(self) -> Scores:
+        """Read the champion's values on its own dev items, as they were at its promotion. They may be empty."""
+        _, batches = read_dev_values(self._address.folder)
+        return replace(self.means, batches=batches).part(range(len(batches)))
 
     def is_prepared_as_tonight(self) -> bool:
         """Whether tonight's `prepare` returned what the champion's did, or the module has none."""
@@ -233,7 +241,7 @@ class ModuleChampion:
         if self.data:
             known = {each.sha256 for each in self.data.record.files["train"]}
             files = tuple(each for each in files if each.sha256 in known) or files
-        twin = self._score.maker.build(read_built(self._address.folder, self._stored))
+        twin = self.untrained_twin()
         own = Selection(files).items(learner, self._score.copies)
         tonights = Selection(files).items(twin, self._score.copies)
         if len(own) != len(tonights):

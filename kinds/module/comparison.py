@@ -41,6 +41,9 @@ from shardfit.storage.models.dev_values import write_dev_values
 
 # A metric that is worse by this share speaks against a lower loss.
 _CLEARLY_WORSE = 0.02
+_AFTER_A_LARGER_LOSS = (
+    "If the edit makes the same predictions cost more, as label smoothing does, retrain once with --ignore-champion."
+)
 
 
 class _OnOldItems(NamedTuple):
@@ -80,20 +83,24 @@ def compare_modules(night: Night, review: Review, model: Store, score: Scorer) -
     champion = ModuleChampion(night, score)
     match = _add_champion(comparison, task, champion, challenger, score)
     rival = champion.model
-    comparison.may_have_other_losses = champion.has_other_options
+    # After an edit that the champion's dev loss does not vouch for, only a loss to the champion shows anything.
+    comparison.may_have_other_losses = champion.has_other_options or not rival
+    if champion.is_edited and comparison.may_have_other_losses:
+        comparison.remarks_on_a_rejection.append(_AFTER_A_LARGER_LOSS)
     in_segments = rival.learner if rival and not champion.has_other_options else None
     comparison.breakdowns[task] = module_breakdown(score, challenger, in_segments, match)
     old_rows = night.champion.tasks[task].rows
     if not (old_rows and champion.rows.index.changes):
         return comparison
 
+    on_old = None
     with reference_items(old_rows, champion.origin.traits) as kept:
-        on_old = _on_old_items(kept, champion, trained, score) if kept else None
+        if kept and rival:
+            on_old = _on_old_items(kept, rival, trained, score)
+        elif kept:
+            on_old = _on_old_items_after_an_edit(kept, champion, trained, score)
     if not (rival or on_old):
         return comparison
-    if not rival:
-        # An edit may have weakened the champion, so only a loss to it shows anything.
-        comparison.may_have_other_losses = True
     history = trace_old_rows(old_rows, night.rows[task])
     evidence = TaskEvidence(history.rewritten, history.text, history.is_replaced)
     is_failing = task in review.fails_on_new_rows
@@ -133,30 +140,50 @@ def _add_new_items(
             evidence.later = [paired]
 
 
-def _on_old_items(
-    kept: KeptItems, champion: ModuleChampion, challenger: OtherModel, score: Scorer
-) -> _OnOldItems | None:
+def _on_old_items(kept: KeptItems, champion: OtherModel, challenger: OtherModel, score: Scorer) -> _OnOldItems | None:
     """Score both models on the items that the champion kept out of training, which each makes in its own way.
 
-    A champion that no longer runs as it was trained is run with tonight's code. Return None if either model cannot
-    take the items, as when the challenger has lost a label or an id that they have.
+    Return None if the challenger cannot take them, as when it has lost a label or an id that they have.
     """
     try:
-        rival = champion.model or champion.under_tonights_code()
-        made = kept.for_each(rival.learner, challenger.learner)
+        made = kept.for_each(champion.learner, challenger.learner)
         if not made:
             return None
         theirs, ours = (each.shuffled() for each in made)
         challenger.probe(ours)
         own = score.of_items(challenger.learner, ours)
-        others = score.of_items(rival.learner, theirs)
     except InputError:
-        if champion.model and champion.model.is_alike:
+        if champion.is_alike:
             raise
         return None
-    if not (champion.model or math.isfinite(others.loss)):
+    base = score.of_items(score.untrained, ours)
+    return _OnOldItems(len(ours), base, own, score.of_items(champion.learner, theirs))
+
+
+def _on_old_items_after_an_edit(
+    kept: KeptItems, champion: ModuleChampion, challenger: OtherModel, score: Scorer
+) -> _OnOldItems | None:
+    """Score the challenger on the items that the champion kept out of training, where that no longer runs as it did.
+
+    The champion's side is the lower of two losses: that on these items under tonight's code, if its weights still fit,
+    and its stored one on its own dev items. Return None if it has neither, or if the challenger cannot take the items.
+    """
+    try:
+        made = kept.for_each(champion.untrained_twin(), challenger.learner)
+        if not made:
+            return None
+        theirs, ours = (each.shuffled() for each in made)
+        challenger.probe(ours)
+        own = score.of_items(challenger.learner, ours)
+    except InputError:
         return None
-    return _OnOldItems(len(ours), score.of_items(score.untrained, ours), own, others)
+    candidates = [champion.all_stored_dev_scores()]
+    with suppress(InputError):
+        candidates.append(score.of_items(champion.under_tonights_code().learner, theirs))
+    usable = [each for each in candidates if each.rows and math.isfinite(each.loss)]
+    if not usable:
+        return None
+    return _OnOldItems(len(ours), score.of_items(score.untrained, ours), own, min(usable, key=lambda each: each.loss))
 
 
 def _with_unknown_items(old: _OnOldItems, on_dev: Match, challenger: ModuleLearner) -> Paired | None:

@@ -181,9 +181,10 @@ def _first_build(job: ModuleJob, built: Built, copies: LocalCopies, files: Split
         items = _items(job, learner, copies, files, "train").sample(TRIED_ITEMS)
         built = built.with_lazy(first_step.first_values(learner, items, derive_seed(job.config.seed, "lazy")))
         learner = job.maker.build(built)
-    # The builder's module is a copy of one object, and so cannot come out otherwise.
+    # A class may read files in __init__. A module that a program hands over is only copied, so it needs no record.
     if job.maker.can_be_retrained:
         built = built.with_state_of(learner.module)
+    # With nothing to load, this only starts to track what changes in the module from here on.
     learner.load_changed_state({})
     return built, learner
 

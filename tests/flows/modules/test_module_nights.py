@@ -101,10 +101,15 @@ def test_an_edit_lets_no_broken_file_through(tmp_path, comment, settings):
         shardfit.retrain(job, settings)
 
 
-def test_an_edit_lets_no_rewritten_history_through(tmp_path):
+@pytest.mark.parametrize(
+    ("file", "code"),
+    [("helper.py", "FACTOR = 1\n# A comment."), ("nightly.py", NET.format(DEEPER))],
+    ids=["a comment", "a layer"],
+)
+def test_an_edit_lets_no_rewritten_history_through(tmp_path, file, code):
     job = project(tmp_path, range(2), 200)
     write_points(tmp_path, [1], 1000, seed=1, flip=True)
-    (tmp_path / "helper.py").write_text("FACTOR = 1\n# A comment.")
+    (tmp_path / file).write_text(code)
     with pytest.raises(shardfit.InputError, match=r"(?s)version 1 stays the champion.*as they were then"):
         shardfit.retrain(job)
 
