@@ -28,6 +28,7 @@ from shardfit.learning.modules.traits import Traits, batch_outline, folders_of
 from shardfit.learning.trials import first_step, leaks
 from shardfit.learning.trials.behaviour import check_behaviour
 from shardfit.learning.trials.contract import check_methods
+from shardfit.learning.trials.fresh_process import start_template
 from shardfit.learning.trials.repeats import event_numbers, occurrences
 from shardfit.learning.trials.windows import overlap_of
 from shardfit.storage.fs.blocks import Block, write_block
@@ -103,6 +104,9 @@ def prepare_items(job: ModuleJob, rows: ItemRows, data: TaskData, device: torch.
     files = _files_by_side(job, rows, by_items=by_items)
     paths = copies.paths(files["train"])
     prepare = partial(job.maker.prepare, paths, job.previous)
+    is_importable = job.maker.is_importable()
+    if is_importable:
+        start_template()
     with job.maker.watching(copies):
         built, learner = _first_build(job, prepare(), copies, files)
         items = {"train": _items(job, learner, copies, files, "train", train=True)}
@@ -129,7 +133,7 @@ def prepare_items(job: ModuleJob, rows: ItemRows, data: TaskData, device: torch.
         by_name = {file.name: path for file, path in zip(files["train"], paths, strict=True)}
         samples = choose_samples(learner, by_name) if job.maker.can_be_retrained else ()
         with scoring_a_sample(trial, samples, by_name) as sampled:
-            check_behaviour(sampled, learner, items["train"], is_importable=job.maker.is_importable())
+            check_behaviour(sampled, learner, items["train"], is_importable=is_importable)
     if by_items:
         leaks.check_same_order(items["train"], rows.item_hashes().view(np.int64), draws_differ=draws_differ)
     if rows.are_items and rows.index.counts.forgotten and traits.is_labelled_by_folder:

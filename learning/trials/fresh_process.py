@@ -37,6 +37,12 @@ _DONE = b"d"
 _templates: list[subprocess.Popen[bytes]] = []
 
 
+def start_template() -> None:
+    """Start the process that `in_fresh_process` forks from, so that its imports run while the caller goes on."""
+    if not _templates:
+        _templates.append(_spawn())
+
+
 def in_fresh_process(work: Callable[[], Result]) -> Result:
     """Run `work`, which must pickle, with this process's path, folder and environment. Raise what it raises."""
     with tempfile.TemporaryDirectory(prefix="shardfit-") as scratch:
