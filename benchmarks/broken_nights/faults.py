@@ -1,4 +1,4 @@
-"""Forty faults that were invented without reading the gate."""
+"""Forty faults that were in view while the gate was made. They guard against its getting worse."""
 
 import numpy as np
 import pandas as pd
