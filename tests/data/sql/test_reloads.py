@@ -159,7 +159,7 @@ def test_a_locked_sqlite_file_is_tried_again(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(connections, "_LOCK_SECONDS", 0)
     with closing(sqlite3.connect(tmp_path / "a.db", isolation_level=None)) as writer:
         writer.executescript("CREATE TABLE t (n); BEGIN EXCLUSIVE; INSERT INTO t VALUES (1)")
-        warn = fetching._warn
-        monkeypatch.setattr(fetching, "_warn", lambda state: (warn(state), writer.commit()))
+        warn = fetching._warn_of_retry
+        monkeypatch.setattr(fetching, "_warn_of_retry", lambda state: (warn(state), writer.commit()))
         assert rows_of(sqlite_at(tmp_path / "a.db"), "SELECT * FROM t") == 1
     assert "database is locked" in caplog.text
