@@ -23,6 +23,7 @@ from shardfit.kinds.module.segments import module_breakdown
 from shardfit.kinds.protocol import Night, Review
 from shardfit.learning.metrics.differences import Difference
 from shardfit.learning.metrics.evaluation import TaskEvaluation
+from shardfit.learning.modules.items import Items
 from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.modules.predicting import ANSWERED_ITEMS, answers_to
 from shardfit.learning.modules.scores import FEWEST_MEASUREMENTS, Scores
@@ -93,12 +94,8 @@ def compare_modules(night: Night, review: Review, model: Store, score: Scorer) -
     if not (old_rows and champion.rows.index.changes):
         return comparison
 
-    on_old = None
     with reference_items(old_rows, champion.origin.traits) as kept:
-        if kept and rival:
-            on_old = _on_old_items(kept, rival, trained, score)
-        elif kept:
-            on_old = _on_old_items_after_an_edit(kept, champion, trained, score)
+        on_old = _on_old_items(kept, champion, trained, score) if kept else None
     if not (rival or on_old):
         return comparison
     history = trace_old_rows(old_rows, night.rows[task])
@@ -140,50 +137,44 @@ def _add_new_items(
             evidence.later = [paired]
 
 
-def _on_old_items(kept: KeptItems, champion: OtherModel, challenger: OtherModel, score: Scorer) -> _OnOldItems | None:
+def _on_old_items(
+    kept: KeptItems, champion: ModuleChampion, challenger: OtherModel, score: Scorer
+) -> _OnOldItems | None:
     """Score both models on the items that the champion kept out of training, which each makes in its own way.
 
-    Return None if the challenger cannot take them, as when it has lost a label or an id that they have.
+    Return None if the challenger cannot take them, as when it has lost a label or an id that they have, or if an edit
+    has left the champion with no score.
     """
+    rival = champion.model
     try:
-        made = kept.for_each(champion.learner, challenger.learner)
+        made = kept.for_each(rival.learner if rival else champion.untrained_twin(), challenger.learner)
         if not made:
             return None
         theirs, ours = (each.shuffled() for each in made)
         challenger.probe(ours)
         own = score.of_items(challenger.learner, ours)
     except InputError:
-        if champion.is_alike:
+        if rival and rival.is_alike:
             raise
         return None
     base = score.of_items(score.untrained, ours)
-    return _OnOldItems(len(ours), base, own, score.of_items(champion.learner, theirs))
-
-
-def _on_old_items_after_an_edit(
-    kept: KeptItems, champion: ModuleChampion, challenger: OtherModel, score: Scorer
-) -> _OnOldItems | None:
-    """Score the challenger on the items that the champion kept out of training, where that no longer runs as it did.
-
-    The champion's side is the lower of two losses: that on these items under tonight's code, if its weights still fit,
-    and its stored one on its own dev items. Return None if it has neither, or if the challenger cannot take the items.
-    """
-    try:
-        made = kept.for_each(champion.untrained_twin(), challenger.learner)
-        if not made:
-            return None
-        theirs, ours = (each.shuffled() for each in made)
-        challenger.probe(ours)
-        own = score.of_items(challenger.learner, ours)
-    except InputError:
+    others = score.of_items(rival.learner, theirs) if rival else _scores_after_an_edit(champion, theirs, score)
+    if others is None:
         return None
+    return _OnOldItems(len(ours), base, own, others)
+
+
+def _scores_after_an_edit(champion: ModuleChampion, items: Items, score: Scorer) -> Scores | None:
+    """Find scores for a champion that no longer runs as it was trained, or return None if it has none.
+
+    The lower of two losses counts: that on these items under tonight's code, if its weights still fit, and its stored
+    one on its own dev items.
+    """
     candidates = [champion.all_stored_dev_scores()]
     with suppress(InputError):
-        candidates.append(score.of_items(champion.under_tonights_code().learner, theirs))
+        candidates.append(score.of_items(champion.under_tonights_code().learner, items))
     usable = [each for each in candidates if each.rows and math.isfinite(each.loss)]
-    if not usable:
-        return None
-    return _OnOldItems(len(ours), score.of_items(score.untrained, ours), own, min(usable, key=lambda each: each.loss))
+    return min(usable, key=lambda each: each.loss, default=None)
 
 
 def _with_unknown_items(old: _OnOldItems, on_dev: Match, challenger: ModuleLearner) -> Paired | None:
