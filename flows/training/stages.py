@@ -25,7 +25,11 @@ from shardfit.tasks.steps import evaluate_step, initialize_step, prepare_step, s
 
 
 def prepare_data(engine: Engine, jobs: Sequence[PrepareJob]) -> None:
-    """Run the jobs whose rows or prepared data the store lacks."""
+    """Run the jobs whose rows or prepared data the store lacks.
+
+    To save time, a forked process may have begun a job while Prefect was starting. This waits for such a job, and runs
+    it again only if that process was killed.
+    """
     wanted = [job for job in jobs if is_under_way(job) or not _is_ready(job)]
     announce(Status("Preparing the data" if wanted else "Using the data that was prepared earlier"))
     if wanted:

@@ -212,7 +212,11 @@ class _Preparation:
         return prepared.write_chunks(split, map(encode, self._blocks(tables, schema.target.outputs)))
 
     def write_scored_files(self, split: str, schema: TaskSchema, prepared: Prepared) -> tuple[Chunk, ...]:
-        """Write the chunks of a split that has files of its own, and refuse one that cannot be scored."""
+        """Encode and store the rows of the dev or test files, and refuse them if they have no known label or weight.
+
+        With model.init_from, the columns are read as that model read them, which may mean parsing the files again.
+        Otherwise the rows that were already parsed serve. Of the dev files, only rows flagged as held out are written.
+        """
         warnings = self._warnings[split]
         inputs = ModelInputs(schema, self._files)
         if self._reads_as_its_parent:
