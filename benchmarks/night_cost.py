@@ -46,6 +46,10 @@ NEW_ROWS = 2_500
 SHOPS = 60
 # The most epochs of a full night, in place of the default of 30.
 FULL_EPOCHS = 10
+LARGE_HISTORY_DAYS = 100
+LARGE_DAY_ROWS = 100_000
+# Ten would take an hour. Fewer make the full night cheaper, and so the ratio worse.
+LARGE_HISTORY_EPOCHS = 3
 
 
 def rows(count: int, seed: int) -> pd.DataFrame:
@@ -204,6 +208,22 @@ def incremental_nights(data: Path) -> None:
     print(f"LightGBM: RMSE {error:.4f}, {time.process_time() - started:.1f} CPU seconds", flush=True)
 
 
+def update_of_a_large_history(data: Path) -> None:
+    """One update against the full night before it, on ten million rows and with the default network."""
+    overrides = ["retrain.incremental=true", f"training.max_epochs={LARGE_HISTORY_EPOCHS}"]
+    seconds = []
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        for day in range(LARGE_HISTORY_DAYS + 1):
+            sales(day, LARGE_DAY_ROWS).to_csv(folder / f"{day:03}.csv", index=False)
+            if day + 1 >= LARGE_HISTORY_DAYS:
+                result, own = timed_night(sales_config(folder, f"{folder}/store"), overrides)
+                seconds.append(own)
+                print(f"day {day}: {own:.1f} CPU seconds, {result.decision}. {result.reason}", flush=True)
+    full, update = seconds
+    print(f"CPU: {update:.1f} / {full:.1f} = {update / full:.3f}; the target is 0.2 at most, and the aim 0.05")
+
+
 def bytes_of_an_update(data: Path) -> None:
     """What a full night and three updates read from a remote store, at two sizes. It trains a tiny network."""
     counts = Counter[str]()
@@ -241,6 +261,7 @@ SECTIONS = {
     "memory": many_rows,
     "checks": share_of_the_checks,
     "updates": incremental_nights,
+    "large_update": update_of_a_large_history,
     "bytes": bytes_of_an_update,
 }
 
