@@ -41,7 +41,7 @@ class _ImpatientProtocol(HttpToolsProtocol):
         super().connection_made(transport)
         self._start_timer()
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         # Even a blank line, which begins no request, ends Uvicorn's own timer.
         self._start_timer()
         super().data_received(data)
