@@ -318,7 +318,7 @@ def _objections(comparison: Comparison, night: Circumstances, config: Config) ->
     """Yield the reasons to reject a challenger whatever its lead, such as no skill, a missed goal or a floor."""
     gate = config.retrain
     if night.is_suspect and (not comparison.evidence or comparison.may_have_other_losses):
-        yield "The champion cannot be run as it was trained, so nothing shows that the file is harmless."
+        yield "Its loss cannot be compared with the champion's, so nothing shows that the file is harmless."
     for task, found in comparison.own.items():
         if not _has_skill(comparison, task, config):
             rows = f"{found.rows:,} held-out labels"

@@ -1,7 +1,9 @@
 """The champion of a task of type torch, on a worker: whether today's code still runs it as it was trained."""
 
 import math
+from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -67,6 +69,20 @@ class ModuleChampion:
             self.model = None
             if not self.is_edited:
                 self.obstacle = f"The champion does not fit ({str(error).rstrip('.')})"
+
+    @cached_property
+    def has_tonights_loss(self) -> bool:
+        """Whether the champion's losses and the challenger's are known to measure the same thing.
+
+        They do if it runs as it was trained, and its weights repeat their dev loss under tonight's options too.
+        """
+        if self.model is None:
+            return False
+        if not self.has_other_options:
+            return True
+        with suppress(InputError):
+            return self._repeats_its_dev_loss(self.under_tonights_code().learner)
+        return False
 
     def unseen_dev_items(self) -> Selection:
         """Select tonight's dev items that neither the champion nor the challenger trains on, which are marked FAIR.

@@ -85,10 +85,10 @@ def compare_modules(night: Night, review: Review, model: Store, score: Scorer) -
     match = _add_champion(comparison, task, champion, challenger, score)
     rival = champion.model
     # After an edit that the champion's dev loss does not vouch for, only a loss to the champion shows anything.
-    comparison.may_have_other_losses = champion.has_other_options or not rival
+    comparison.may_have_other_losses = not champion.has_tonights_loss
     if champion.is_edited and comparison.may_have_other_losses:
         comparison.remarks_on_a_rejection.append(_AFTER_A_LARGER_LOSS)
-    in_segments = rival.learner if rival and not champion.has_other_options else None
+    in_segments = rival.learner if rival and champion.has_tonights_loss else None
     comparison.breakdowns[task] = module_breakdown(score, challenger, in_segments, match)
     old_rows = night.champion.tasks[task].rows
     if not (old_rows and champion.rows.index.changes):
@@ -158,19 +158,23 @@ def _on_old_items(
             raise
         return None
     base = score.of_items(score.untrained, ours)
-    others = score.of_items(rival.learner, theirs) if rival else _scores_after_an_edit(champion, theirs, score)
+    others = _champions_scores(champion, theirs, score)
     if others is None:
         return None
     return _OnOldItems(len(ours), base, own, others)
 
 
-def _scores_after_an_edit(champion: ModuleChampion, items: Items, score: Scorer) -> Scores | None:
-    """Find scores for a champion that no longer runs as it was trained, or return None if it has none.
+def _champions_scores(champion: ModuleChampion, items: Items, score: Scorer) -> Scores | None:
+    """Score the champion on these items, or return None if an edit has left it with no score.
 
-    The lower of two losses counts: that on these items under tonight's code, if its weights still fit, and its stored
-    one on its own dev items.
+    If it no longer runs as it was trained, its stored scores on its dev items stand in. An edit may also have made
+    every loss smaller. So its weights are then scored under tonight's code too, if they fit, and the lower loss counts.
     """
-    candidates = [champion.all_stored_dev_scores()]
+    rival = champion.model
+    as_trained = score.of_items(rival.learner, items) if rival else champion.all_stored_dev_scores()
+    if champion.has_tonights_loss:
+        return as_trained
+    candidates = [as_trained]
     with suppress(InputError):
         candidates.append(score.of_items(champion.under_tonights_code().learner, items))
     usable = [each for each in candidates if each.rows and math.isfinite(each.loss)]

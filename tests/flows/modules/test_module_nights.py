@@ -29,6 +29,18 @@ pytestmark = pytest.mark.usefixtures("prefect_url", "tried_in_this_process")
 NET = "import helper\nfrom own_modules import Points\nclass Net(Points):\n    {}\n"
 SCALED = "def step(self, batch): return (own := super().step(batch)) | {'loss': own['loss'] * helper.FACTOR}"
 DEEPER = "def __init__(self): super().__init__(); self.layers.append(__import__('torch').nn.Linear(2, 2))"
+WITH_OPTIONS = """
+from own_modules import Points
+
+class Net(Points):
+    def __init__(self, factor=1, note=""):
+        super().__init__()
+        self.factor = factor
+
+    def step(self, batch):
+        values = super().step(batch)
+        return values | {"loss": values["loss"] * self.factor}
+"""
 
 
 def untrained_project(folder, names, rows):
@@ -112,6 +124,28 @@ def test_an_edit_lets_no_rewritten_history_through(tmp_path, file, code):
     (tmp_path / file).write_text(code)
     with pytest.raises(shardfit.InputError, match=r"(?s)version 1 stays the champion.*as they were then"):
         shardfit.retrain(job)
+
+
+def project_with_options(folder):
+    job = untrained_project(folder, range(2), 200)
+    (folder / "nightly.py").write_text(WITH_OPTIONS)
+    assert shardfit.retrain(job).decision == "promoted"
+    return job
+
+
+def test_an_option_that_shrinks_the_loss_lets_no_rewritten_history_through(tmp_path):
+    job = project_with_options(tmp_path)
+    write_points(tmp_path, [1], 1000, seed=1, flip=True)
+    with pytest.raises(shardfit.InputError, match=r"(?s)version 1 stays the champion.*as they were then"):
+        shardfit.retrain(job, ["tasks.main.options={factor: 0.01}"])
+
+
+def test_after_an_option_that_leaves_the_loss_alone_new_data_wins_a_tie(tmp_path):
+    job = project_with_options(tmp_path)
+    write_points(tmp_path, ["new"], 40, seed=1)
+    night = shardfit.retrain(job, ["tasks.main.options={note: new}"])
+    assert night.decision == "promoted"
+    assert "Against the champion's, its error is" in night.reason
 
 
 def test_repaired_items_replace_a_champion_that_learnt_the_broken_ones(tmp_path, monkeypatch):
