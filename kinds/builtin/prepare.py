@@ -207,6 +207,7 @@ class _Preparation:
             if split == "dev" and self._age_weights is not None and self._row_index.weighs_dev_rows:
                 block = with_weights(block, self._age_weights[block[_PLACE].to_numpy()])
             examples = self._warnings[split].encode_for_scoring(schema, block)
+            # The marks' names start with a space, which keeps them apart from the user's columns.
             return examples | {name.strip(): torch.tensor(block[name].to_numpy()) for name in marks}
 
         return prepared.write_chunks(split, map(encode, self._blocks(tables, schema.target.outputs)))

@@ -114,8 +114,10 @@ def _movement(start: Tensor, tensors: Sequence[Tensor], reached: Sequence[int], 
         before = start[first:stop]
         after = end[first:stop]
         if is_buffer[position]:
+            # A buffer may start at an infinity, as a running maximum does, and then take a finite value.
             values[first:stop] = move_to(before, after)
         else:
+            # A value that stays infinite has not moved, though the subtraction gives NaN.
             values[first:stop] = (before - after).masked_fill(before == after, 0)
         is_unchanged = before.isclose(after, rtol=0, atol=0, equal_nan=True).all()
         counts[position] = 0 if is_unchanged else targets
