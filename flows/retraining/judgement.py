@@ -41,7 +41,9 @@ def circumstances_of(
     if night.champion is None:
         return Circumstances(night.kind.baseline, allowed)
     promotion = registry.promotions[night.champion.version.number]
-    earlier = [each for each in registry.promotions.values() if not each.waived][-MOST_PROMOTIONS:]
+    has_same_settings = promotion.fingerprints.settings == tonight.settings
+    # Luck must not excuse a loss that new settings may have caused.
+    earlier = _promotions_by_data_alone(registry)[-MOST_PROMOTIONS:] if has_same_settings else []
     decisions = [entry for entry in registry.since_the_champion() if isinstance(entry, Decision)]
     lost_nights = len({each.fingerprints.data for each in decisions} - {tonight.data})
     usual = [task for task, each in review.on_new_rows.items() if _are_usual(each)]
@@ -49,7 +51,7 @@ def circumstances_of(
         baseline=night.kind.baseline,
         allowed=allowed,
         has_same_data=all(_is_unchanged(rows.index().changes) for rows in night.rows.values()),
-        has_same_settings=promotion.fingerprints.settings == tonight.settings,
+        has_same_settings=has_same_settings,
         has_grown=review.has_grown and not review.fails_on_new_rows and not lost_nights,
         is_accepted=registry.has_accepted(tonight.data),
         fails_on_new_rows=review.fails_on_new_rows,
@@ -62,10 +64,25 @@ def circumstances_of(
     )
 
 
+def _promotions_by_data_alone(registry: Registry) -> list[Decision]:
+    """List the promotions at which the challenger had its champion's settings, and no check was waived.
+
+    Only those show how far luck moves the error, since a gain or a loss by other settings is no luck.
+    """
+    settings = {number: each.fingerprints.settings for number, each in registry.promotions.items()}
+    return [
+        each
+        for each in registry.promotions.values()
+        if each.against and settings.get(each.against) == each.fingerprints.settings and not each.waived
+    ]
+
+
 def _is_unchanged(changes: RowChanges | None) -> bool:
     return changes is not None and not (changes.new or changes.changed or changes.repeated or changes.vanished)
 
 
 def _are_usual(found: NewRows) -> bool:
-    """Whether the champion's loss on the new rows is about that on its own dev rows."""
-    return found.metrics.get("loss", math.inf) <= found.promised.get("loss", 0) * (1 + CLEAR_LOSS)
+    """Whether the champion's loss on the new rows is near that on its own dev rows, or within a standard error."""
+    promised = found.promised.get("loss", 0)
+    rise = found.metrics.get("loss", math.inf) - promised
+    return rise <= max(CLEAR_LOSS * promised, found.errors.get("loss", 0))
