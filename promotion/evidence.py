@@ -46,6 +46,8 @@ class TaskEvidence:
     rewritten: float
     history: str
     is_replaced: bool = False
+    # Whether an edit to a module may have made its loss smaller, with no other metric to go by.
+    may_hide_harm: bool = False
     # On rows that the champion held out, as they were then.
     old: Paired | None = None
     # The same rows with the new rows' dates. A model may have learnt a fault for those dates alone, and serves at them.
@@ -124,7 +126,7 @@ class Circumstances:
     fails_on_new_rows: Collection[str] = ()
     losses: Mapping[str, float] = field(default_factory=dict)
     accepted_losses: Mapping[str, float] = field(default_factory=dict)
-    # By task: how the error on old rows changed with each earlier promotion.
+    # By task: how the error on old rows changed with each earlier promotion at which only the data was new.
     earlier_changes: Mapping[str, Sequence[float]] = field(default_factory=dict)
     # The tasks on whose new rows the champion does as well as it promised, unless too many challengers have lost to it.
     has_usual_new_rows: Collection[str] = ()

@@ -33,6 +33,11 @@ from shardfit.promotion.limits import (
 
 Outcome = Literal["promoted", "rejected", "held", "stopped"]
 
+_UNMEASURED_HARM = (
+    "The module was edited too, and its loss cannot be compared with the champion's, so nothing shows that this is "
+    "harmless. Retrain once without the edit first."
+)
+
 
 @dataclass(frozen=True)
 class Ruling:
@@ -73,8 +78,10 @@ def decide(comparison: Comparison, night: Circumstances, config: Config) -> Ruli
             drift = find_drift(task, evidence, night)
             if drift is None:
                 ruling = _against_the_data(task, harm, evidence, night, losses)
+                if ruling.outcome == "rejected":
+                    return replace(ruling, reason=" ".join([harm, *comparison.remarks_on_a_rejection]))
                 has_other_evidence = evidence.is_rewritten or night.is_suspect or task in night.fails_on_new_rows
-                return replace(ruling, may_be_luck=ruling.outcome == "stopped" and not has_other_evidence)
+                return replace(ruling, may_be_luck=not has_other_evidence)
             if drift is Drift.REFUTED:
                 return Ruling("stopped", f"{harm} {REFUTATION}", losses, drift)
             if drift is Drift.UNCONFIRMED:
@@ -152,12 +159,17 @@ def _unlearnable(task: str, comparison: Comparison, night: Circumstances, config
 
 
 def _harm(task: str, evidence: TaskEvidence, night: Circumstances, config: Config) -> str | None:
-    """Say what the challenger loses on the old rows, as they were or at the new dates, if that is too much."""
+    """Say what the challenger loses on the old rows, as they were or at the new dates, if that is too much.
+
+    Rewritten history also counts as harm if an edit has left no way to measure it.
+    """
     loss = None
     if not (_is_within_a_negative_margin(evidence.old, config) or _is_paid_for(task, evidence, night, config)):
         loss = _loss_on_old_rows(task, evidence, night)
     if loss is None and not _is_within_a_negative_margin(evidence.old_at_new_dates, config):
         loss = loss_at_new_dates(task, evidence, night)
+    if loss is None and evidence.is_rewritten and evidence.may_hide_harm:
+        loss = _UNMEASURED_HARM
     if loss is None:
         return None
     return f"{evidence.history} {loss}".strip()

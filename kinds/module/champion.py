@@ -71,18 +71,32 @@ class ModuleChampion:
                 self.obstacle = f"The champion does not fit ({str(error).rstrip('.')})"
 
     @cached_property
-    def has_tonights_loss(self) -> bool:
-        """Whether the champion's losses and the challenger's are known to measure the same thing.
+    def with_tonights_loss(self) -> OtherModel | None:
+        """The champion as a model that predicts as it did, and whose loss measures what the challenger's does.
 
-        They do if it runs as it was trained, and its weights repeat their dev loss under tonight's options too.
+        That is `model`, unless an edit has changed its dev loss. Its weights under tonight's code then stand in, if
+        they repeat its other dev metrics, which shows that the edit changed only the loss. Otherwise it is None.
         """
-        if self.model is None:
-            return False
-        if not self.has_other_options:
-            return True
+        if not self.is_edited or (self.model and not self.has_other_options):
+            return self.model
         with suppress(InputError):
-            return self._repeats_its_dev_loss(self.under_tonights_code().learner)
-        return False
+            edited = self.under_tonights_code()
+            repeats = self._repeated_dev_metrics(edited.learner)
+            if repeats.pop("loss", False):
+                return self.model
+            if repeats and all(repeats.values()):
+                return edited
+        return None
+
+    @property
+    def has_tonights_loss(self) -> bool:
+        """Whether the champion runs, and no edit has changed what its loss measures."""
+        return self.model is not None and self.with_tonights_loss is self.model
+
+    @property
+    def rival(self) -> OtherModel | None:
+        """The champion as the gate runs it: with tonight's loss if possible, or else as it was trained."""
+        return self.with_tonights_loss or self.model
 
     def unseen_dev_items(self) -> Selection:
         """Select tonight's dev items that neither the champion nor the challenger trains on, which are marked FAIR.
@@ -227,20 +241,24 @@ class ModuleChampion:
         self.origin.traits.require_folders((each.path for each in self._data.record.files["train"]), "train")
         if self.is_edited and not self._cuts_the_same_items(model.learner):
             return None
-        if self.code_edits and not self._repeats_its_dev_loss(model.learner):
+        if self.code_edits and not self._repeated_dev_metrics(model.learner).get("loss"):
             return None
         return model
 
-    def _repeats_its_dev_loss(self, learner: ModuleLearner) -> bool:
-        """Whether the champion, under today's code, has its stored dev loss. False if too few dev items are left."""
+    def _repeated_dev_metrics(self, learner: ModuleLearner) -> dict[str, bool]:
+        """Tell for the loss and each stored dev metric whether the champion, opened as `learner`, repeats it.
+
+        The result is empty if too few of its dev items are left.
+        """
         found = self.stored_dev_scores(learner, still_held_out=False)
         if found is None:
-            return False
+            return {}
         items, stored = found
         if not items:
-            return False
-        loss = self._score(learner, items, batch_size=self.origin.batch_size).loss
-        return math.isclose(loss, stored.loss, rel_tol=SAME_LOSS)
+            return {}
+        now = self._score(learner, items, batch_size=self.origin.batch_size).metrics()
+        before = stored.metrics()
+        return {name: math.isclose(now[name], before[name], rel_tol=SAME_LOSS) for name in now.keys() & before.keys()}
 
     def _open(self) -> ModuleLearner:
         """Load the champion from its folder, and drop any warnings."""

@@ -16,21 +16,19 @@ from shardfit.data.rows.marks import RowMark, has
 from shardfit.data.rows.old_rows import trace_old_rows
 from shardfit.kinds.module.champion import SAME_LOSS, ModuleChampion
 from shardfit.kinds.module.data import Selection
+from shardfit.kinds.module.evaluations import compare_losses, differences_in_metrics, evaluation_of, stored_evaluation
 from shardfit.kinds.module.labels import labels_follow_inputs
 from shardfit.kinds.module.reference import KeptItems, reference_items
 from shardfit.kinds.module.scoring import Match, OtherModel, Scorer
 from shardfit.kinds.module.segments import module_breakdown
 from shardfit.kinds.protocol import Night, Review
-from shardfit.learning.metrics.differences import Difference
 from shardfit.learning.metrics.evaluation import TaskEvaluation
 from shardfit.learning.modules.items import Items
 from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.modules.predicting import ANSWERED_ITEMS, answers_to
-from shardfit.learning.modules.scores import FEWEST_MEASUREMENTS, Scores
+from shardfit.learning.modules.scores import Scores
 from shardfit.promotion.evidence import Comparison, Paired, TaskEvidence, UnknownRows
 from shardfit.promotion.limits import (
-    FEWEST_COMPARED_ROWS,
-    FOLDS,
     KEPT_CORRELATION,
     LEAST_LOSS_SCALE,
     MOST_COMPARED_ROWS,
@@ -48,12 +46,16 @@ _AFTER_A_LARGER_LOSS = (
 
 
 class _OnOldItems(NamedTuple):
-    """The scores of untrained weights, the challenger and the champion on so many items."""
+    """The scores of untrained weights, the challenger and the champion on so many items.
+
+    `has_one_loss` says that the champion's loss is known to be no larger than tonight's code would make it.
+    """
 
     items: int
     base: Scores
     ours: Scores
     theirs: Scores
+    has_one_loss: bool
 
 
 def compare_modules(night: Night, review: Review, model: Store, score: Scorer) -> Comparison:
@@ -70,7 +72,7 @@ def compare_modules(night: Night, review: Review, model: Store, score: Scorer) -
     dev = score.data.selection("dev")
     base = score(score.untrained, dev)
     found = score(challenger, dev)
-    own = _evaluation(found, base)
+    own = evaluation_of(found, base)
     items = dev.items(challenger, score.copies).shuffled()
     if challenger.method("predict"):
         tried = items.spread(min(ANSWERED_ITEMS, score.data.batch_size))
@@ -83,12 +85,11 @@ def compare_modules(night: Night, review: Review, model: Store, score: Scorer) -
         return comparison
     champion = ModuleChampion(night, score)
     match = _add_champion(comparison, task, champion, challenger, score)
-    rival = champion.model
     # After an edit that the champion's dev loss does not vouch for, only a loss to the champion shows anything.
     comparison.may_have_other_losses = not champion.has_tonights_loss
-    if champion.is_edited and comparison.may_have_other_losses:
+    if champion.is_edited and not champion.with_tonights_loss:
         comparison.remarks_on_a_rejection.append(_AFTER_A_LARGER_LOSS)
-    in_segments = rival.learner if rival and champion.has_tonights_loss else None
+    in_segments = champion.with_tonights_loss.learner if champion.with_tonights_loss else None
     comparison.breakdowns[task] = module_breakdown(score, challenger, in_segments, match)
     old_rows = night.champion.tasks[task].rows
     if not (old_rows and champion.rows.index.changes):
@@ -96,18 +97,34 @@ def compare_modules(night: Night, review: Review, model: Store, score: Scorer) -
 
     with reference_items(old_rows, champion.origin.traits) as kept:
         on_old = _on_old_items(kept, champion, trained, score) if kept else None
-    if not (rival or on_old):
+    if not (champion.rival or on_old or champion.is_edited):
         return comparison
     history = trace_old_rows(old_rows, night.rows[task])
     evidence = TaskEvidence(history.rewritten, history.text, history.is_replaced)
     is_failing = task in review.fails_on_new_rows
     _add_new_items(evidence, champion, challenger, score, night.later_marks(task), is_failing=is_failing)
+    evidence.may_hide_harm = champion.is_edited and not champion.with_tonights_loss
     if on_old:
-        evidence.old = _compare_losses(on_old.base, on_old.ours, on_old.theirs)
+        evidence.old = compare_losses(on_old.base, on_old.ours, on_old.theirs)
         if match and match.rest and evidence.unknown is UnknownRows.LEARNT:
             evidence.old_and_unknown = _with_unknown_items(on_old, match, challenger)
+        if champion.is_edited and not champion.has_tonights_loss:
+            _add_other_metrics(evidence, on_old, score.config)
     comparison.evidence[task] = evidence
     return comparison
+
+
+def _add_other_metrics(evidence: TaskEvidence, old: _OnOldItems, config: Config) -> None:
+    """Let the worst of the module's metrics on the `old` items count, after an edit that may have changed the loss.
+
+    The worst is that with the largest rise in error, less its standard error.
+    """
+    if evidence.old is None:
+        return
+    others = list(differences_in_metrics(old.base, old.ours, old.theirs, config.training.directions))
+    worst = max([evidence.old.difference, *others], key=lambda each: each.change - each.error)
+    evidence.old = replace(evidence.old, difference=worst)
+    evidence.may_hide_harm = not (others or old.has_one_loss)
 
 
 def _add_new_items(
@@ -145,7 +162,7 @@ def _on_old_items(
     Return None if the challenger cannot take them, as when it has lost a label or an id that they have, or if an edit
     has left the champion with no score.
     """
-    rival = champion.model
+    rival = champion.rival
     try:
         made = kept.for_each(rival.learner if rival else champion.untrained_twin(), challenger.learner)
         if not made:
@@ -158,27 +175,23 @@ def _on_old_items(
             raise
         return None
     base = score.of_items(score.untrained, ours)
-    others = _champions_scores(champion, theirs, score)
-    if others is None:
+    as_trained = score.of_items(rival.learner, theirs) if rival else champion.all_stored_dev_scores()
+    if champion.with_tonights_loss:
+        return _OnOldItems(len(ours), base, own, as_trained, has_one_loss=True)
+    # An edit may have made every loss smaller, or have broken the champion. So the lower of its two losses counts.
+    rescored = _under_tonights_code(champion, theirs, score)
+    usable = [each for each in (as_trained, rescored) if each and each.rows and math.isfinite(each.loss)]
+    if not usable:
         return None
-    return _OnOldItems(len(ours), base, own, others)
+    lowest = min(usable, key=lambda each: each.loss)
+    return _OnOldItems(len(ours), base, own, lowest, has_one_loss=rescored is not None)
 
 
-def _champions_scores(champion: ModuleChampion, items: Items, score: Scorer) -> Scores | None:
-    """Score the champion on these items, or return None if an edit has left it with no score.
-
-    If it no longer runs as it was trained, its stored scores on its dev items stand in. An edit may also have made
-    every loss smaller. So its weights are then scored under tonight's code too, if they fit, and the lower loss counts.
-    """
-    rival = champion.model
-    as_trained = score.of_items(rival.learner, items) if rival else champion.all_stored_dev_scores()
-    if champion.has_tonights_loss:
-        return as_trained
-    candidates = [as_trained]
+def _under_tonights_code(champion: ModuleChampion, items: Items, score: Scorer) -> Scores | None:
+    """Score the champion's weights with tonight's code and options, or return None if they no longer fit."""
     with suppress(InputError):
-        candidates.append(score.of_items(champion.under_tonights_code().learner, items))
-    usable = [each for each in candidates if each.rows and math.isfinite(each.loss)]
-    return min(usable, key=lambda each: each.loss, default=None)
+        return score.of_items(champion.under_tonights_code().learner, items)
+    return None
 
 
 def _with_unknown_items(old: _OnOldItems, on_dev: Match, challenger: ModuleLearner) -> Paired | None:
@@ -192,7 +205,7 @@ def _with_unknown_items(old: _OnOldItems, on_dev: Match, challenger: ModuleLearn
     most = math.ceil(old.items * (on_dev.count - taken) / taken)
     untrained = score(score.untrained, on_dev.rest, most=most)
     ours = score(challenger, on_dev.rest, most=most)
-    return _compare_losses(old.base + untrained, old.ours + ours, old.theirs + untrained)
+    return compare_losses(old.base + untrained, old.ours + ours, old.theirs + untrained)
 
 
 def _match_new_items(champion: ModuleChampion, score: Scorer, marks: Array) -> Match | None:
@@ -202,9 +215,9 @@ def _match_new_items(champion: ModuleChampion, score: Scorer, marks: Array) -> M
     there are no such items or they lack a class that the dataset needs.
     """
     new = champion.rows.selection(has(marks, RowMark.NEW) & has(marks, RowMark.FAIR))
-    if not (champion.model and score.data.can_score(new)):
+    if not (champion.rival and score.data.can_score(new)):
         return None
-    return champion.model.match(new)
+    return champion.rival.match(new)
 
 
 def _on_new_items(
@@ -218,7 +231,7 @@ def _on_new_items(
     base = new.scores_of(new.score.untrained)
     ours = new.scores_of(challenger)
     theirs = new.all_scores()
-    paired = _compare_losses(base, ours, theirs)
+    paired = compare_losses(base, ours, theirs)
     is_unlearnt = _has_a_far_higher_loss(champion, ours, base)
     if is_failing:
         is_unlearnt |= min(base.loss, theirs.loss) - ours.loss < KEPT_CORRELATION * champion.lead(base)
@@ -270,11 +283,11 @@ def _add_champion(
     """
     metric = score.config.named_metrics()["retrain.metric"]
     remarks = comparison.remarks
-    reason = "No dev item is new to the champion" if champion.model else champion.obstacle
+    reason = "No dev item is new to the champion" if champion.rival else champion.obstacle
     match = None
-    if champion.model and score.data.can_score(champion.unseen_dev_items()):
+    if champion.rival and score.data.can_score(champion.unseen_dev_items()):
         items = champion.unseen_dev_items()
-        match = champion.model.match(items)
+        match = champion.rival.match(items)
         reason = "The champion can take none of the dev items"
     if match and len(match.items):
         size = None
@@ -283,7 +296,9 @@ def _add_champion(
         theirs = match.all_scores()
         if match.rest:
             remarks.append("On items with labels or ids that it does not know, the champion counts as untrained.")
-        if champion.code_edits:
+        if champion.rival is not champion.model:
+            remarks.append(f"Since {champion.edit}, the champion is scored with the new loss.")
+        elif champion.code_edits:
             remarks.append(f"The champion ran with {champion.code_edits[0]} as it is now, which repeats its dev loss.")
     elif stored := champion.stored_dev_scores(challenger, still_held_out=True):
         items, theirs = stored
@@ -292,28 +307,31 @@ def _add_champion(
         ours = score(challenger, items, batch_size=size)
         remarks.append(f"{reason}, so its stored dev scores count, on the same items.")
     else:
-        old = _stored_evaluation(champion.means, score(score.untrained, score.data.selection("dev")))
+        old = stored_evaluation(champion.means, score(score.untrained, score.data.selection("dev")))
         remarks.append(f"{reason}, so its stored dev scores count, which are of other items.")
         comparison.champion[task] = old
         comparison.objection = _objection(comparison.own[task], old, score.config)
         return match
-    new = _evaluation(ours, base)
-    old = _stored_evaluation(theirs, base) if size else _evaluation(theirs, base)
+    new = evaluation_of(ours, base)
+    old = stored_evaluation(theirs, base) if size else evaluation_of(theirs, base)
     objection = None
-    if champion.is_edited:
+    if champion.is_edited and not (match and champion.with_tonights_loss):
         # An edit may only have made the loss smaller. Weights that no longer fit keep their first score.
         objection = _objection(new, old, score.config)
         with suppress(InputError):
             again = champion.under_tonights_code().match(items, batch_size=size)
             if len(again.items):
                 objection = None
-                rescored = _evaluation(again.all_scores(), base)
+                rescored = evaluation_of(again.all_scores(), base)
                 if _is_better(rescored, old, metric, score.config):
                     theirs = again.all_scores()
                     old = rescored
                     remarks.append(
                         "Its weights score better under the new code and options, so that score counts instead."
                     )
+    elif champion.is_edited and not champion.has_tonights_loss:
+        # The challenger was trained for the new loss and the champion was not, which must not hide a worse model.
+        objection = _objection(new, old, score.config)
     if remark := _remark_on_the_gap("loss" if metric == SKILL else metric, new, old, ours, theirs):
         remarks.insert(0, remark)
     comparison.challenger[task] = new
@@ -352,23 +370,6 @@ def _objection(new: TaskEvaluation, old: TaskEvaluation, config: Config) -> str 
     return None
 
 
-def _compare_losses(base: Scores, ours: Scores, theirs: Scores) -> Paired | None:
-    """Compare the challenger's losses (`ours`) with the champion's, or return None if there are too few.
-
-    `base` has those of untrained weights.
-    """
-    count = min(FOLDS, ours.independent_losses, theirs.independent_losses)
-    if min(ours.rows, theirs.rows) < FEWEST_COMPARED_ROWS or count < FEWEST_MEASUREMENTS:
-        return None
-    own = ours.folds(count)
-    # The champion may count other targets, as when it leaves out a label that it does not know.
-    others = []
-    for (total, their_weight), (_, weight) in zip(theirs.folds(count), own, strict=True):
-        others.append((total * weight / their_weight, weight))
-    difference = Difference.of(ours.rows, own, others, LEAST_LOSS_SCALE * abs(base.loss))
-    return Paired(difference, _evaluation(ours, base), _evaluation(theirs, base))
-
-
 def _is_better(
     one: TaskEvaluation, other: TaskEvaluation, metric: str, config: Config, share: float = SAME_LOSS
 ) -> bool:
@@ -379,29 +380,3 @@ def _is_better(
     if is_lower_better(metric, config.training.directions):
         lead = -lead
     return lead > share * abs(other.metrics[metric])
-
-
-def _stored_evaluation(stored: Scores, base: Scores) -> TaskEvaluation:
-    """Make an evaluation of a champion's stored scores, with their skill against `base`, the untrained weights.
-
-    Its `evidence` of having learnt is 0, since that is not measured from stored scores.
-    """
-    metrics = stored.metrics() | {SKILL: _skill(stored.loss, base)}
-    return TaskEvaluation(rows=base.rows, metrics=metrics, evidence=0.0)
-
-
-def _evaluation(tally: Scores, base: Scores) -> TaskEvaluation:
-    """Evaluate a model's scores against `base`, those of untrained weights on the same items.
-
-    The skill is the share of their loss that the model removes, and `evidence` is its lead over them in standard
-    errors. A loss that is not finite is refused.
-    """
-    if not math.isfinite(tally.loss + base.loss):
-        raise InputError("The loss on the dev items is not finite, or they have no target. Check the dev files.")
-    metrics = tally.metrics() | {SKILL: _skill(tally.loss, base)}
-    return TaskEvaluation(rows=tally.rows, metrics=metrics, evidence=tally.lead_over(base))
-
-
-def _skill(loss: float, base: Scores) -> float:
-    """Compute the share of the untrained weights' loss that a model removes."""
-    return (base.loss - loss) / (abs(base.loss) or 1)

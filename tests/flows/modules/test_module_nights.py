@@ -33,12 +33,15 @@ WITH_OPTIONS = """
 from own_modules import Points
 
 class Net(Points):
-    def __init__(self, factor=1, note=""):
-        super().__init__()
+    def __init__(self, width=8, factor=1, has_accuracy=True, note=""):
+        super().__init__(width)
         self.factor = factor
+        self.has_accuracy = has_accuracy
 
     def step(self, batch):
         values = super().step(batch)
+        if not self.has_accuracy:
+            del values["accuracy"]
         return values | {"loss": values["loss"] * self.factor}
 """
 
@@ -91,8 +94,7 @@ def test_each_edit_is_noticed_and_a_smaller_loss_wins_nothing(tmp_path, caplog):
     assert night.decision == "rejected" and "ran with notes.txt as it is now" in night.reason
     (tmp_path / "helper.py").write_text("FACTOR = 0.001")
     night = shardfit.retrain(job, worse)
-    assert night.decision == "rejected" and "stored dev scores count, on the same items" in night.reason
-    assert "score better under the new code" in night.reason
+    assert night.decision == "rejected" and "the champion is scored with the new loss" in night.reason
     shardfit.load(job)
     assert "not trained with the code of nightly:Net as it is now" in caplog.text
     (tmp_path / "helper.py").write_text("FACTOR = 1")
@@ -126,18 +128,33 @@ def test_an_edit_lets_no_rewritten_history_through(tmp_path, file, code):
         shardfit.retrain(job)
 
 
-def project_with_options(folder):
+def project_with_options(folder, overrides=(), **options):
     job = untrained_project(folder, range(2), 200)
+    job["tasks"]["main"]["options"] = options
     (folder / "nightly.py").write_text(WITH_OPTIONS)
-    assert shardfit.retrain(job).decision == "promoted"
+    assert shardfit.retrain(job, overrides).decision == "promoted"
     return job
 
 
-def test_an_option_that_shrinks_the_loss_lets_no_rewritten_history_through(tmp_path):
-    job = project_with_options(tmp_path)
+@pytest.mark.parametrize(
+    ("has_accuracy", "width", "message"),
+    [(False, 8, "as they were then"), (True, 9, "as they were then"), (False, 9, "cannot be compared")],
+    ids=["by the new loss", "by accuracy", "by nothing"],
+)
+def test_an_option_that_shrinks_the_loss_lets_no_rewritten_history_through(tmp_path, has_accuracy, width, message):
+    job = project_with_options(tmp_path, has_accuracy=has_accuracy)
     write_points(tmp_path, [1], 1000, seed=1, flip=True)
-    with pytest.raises(shardfit.InputError, match=r"(?s)version 1 stays the champion.*as they were then"):
-        shardfit.retrain(job, ["tasks.main.options={factor: 0.01}"])
+    job["tasks"]["main"]["options"] |= {"factor": 0.01, "width": width}
+    with pytest.raises(shardfit.InputError, match=rf"(?s)version 1 stays the champion.*{message}"):
+        shardfit.retrain(job)
+
+
+def test_a_better_model_wins_after_an_edit_that_only_enlarges_the_loss(tmp_path):
+    job = project_with_options(tmp_path, ["training.optimizer.lr=0.005"])
+    write_points(tmp_path, ["new"], 200, seed=1)
+    night = shardfit.retrain(job, ["tasks.main.options={factor: 100}"])
+    assert night.decision == "promoted", night.reason
+    assert "the champion is scored with the new loss" in night.reason
 
 
 def test_after_an_option_that_leaves_the_loss_alone_new_data_wins_a_tie(tmp_path):
