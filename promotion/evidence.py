@@ -93,6 +93,8 @@ class Comparison:
     is_before_refit: bool = False
     # Whether a module's code or options may have changed its loss. A tie on old rows then shows nothing.
     may_have_other_losses: bool = False
+    # The metric in which the challenger must then lead, in place of the loss.
+    metric: str | None = None
     # The model that would serve, on its own reference rows.
     on_own_reference: dict[str, TaskEvaluation] = field(default_factory=dict)
     evidence: dict[str, TaskEvidence] = field(default_factory=dict)

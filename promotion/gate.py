@@ -161,14 +161,14 @@ def _unlearnable(task: str, comparison: Comparison, night: Circumstances, config
 def _harm(task: str, evidence: TaskEvidence, night: Circumstances, config: Config) -> str | None:
     """Say what the challenger loses on the old rows, as they were or at the new dates, if that is too much.
 
-    Rewritten history also counts as harm if an edit has left no way to measure it.
+    Rewritten or replaced history also counts as harm if an edit has left no way to measure it.
     """
     loss = None
     if not (_is_within_a_negative_margin(evidence.old, config) or _is_paid_for(task, evidence, night, config)):
         loss = _loss_on_old_rows(task, evidence, night)
     if loss is None and not _is_within_a_negative_margin(evidence.old_at_new_dates, config):
         loss = loss_at_new_dates(task, evidence, night)
-    if loss is None and evidence.is_rewritten and evidence.may_hide_harm:
+    if loss is None and evidence.may_hide_harm and (evidence.is_rewritten or evidence.is_replaced):
         loss = _UNMEASURED_HARM
     if loss is None:
         return None
@@ -249,7 +249,7 @@ def _on_dev_rows(comparison: Comparison, night: Circumstances, config: Config) -
     """Whether the challenger leads by the margin on the dev rows, and the figures."""
     challenger = comparison.challenger
     champion = comparison.champion
-    chosen, metric = split_metric(config.retrain.metric or SKILL, config.tasks)
+    chosen, metric = split_metric(comparison.metric or config.retrain.metric or SKILL, config.tasks)
     tasks = [task for task in champion if chosen in ("", task) and _both_have(metric, challenger[task], champion[task])]
     if not tasks:
         # As when the champion has two classes and the challenger three, which leaves no AUC or loss to compare.

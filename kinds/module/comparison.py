@@ -41,21 +41,23 @@ from shardfit.storage.models.dev_values import write_dev_values
 # A metric that is worse by this share speaks against a lower loss.
 _CLEARLY_WORSE = 0.02
 _AFTER_A_LARGER_LOSS = (
-    "If the edit makes the same predictions cost more, as label smoothing does, retrain once with --ignore-champion."
+    "If the data is sound, and the edit only makes the same predictions cost more, retrain once with --ignore-champion."
 )
 
 
 class _OnOldItems(NamedTuple):
     """The scores of untrained weights, the challenger and the champion on so many items.
 
-    `has_one_loss` says that the champion's loss is known to be no larger than tonight's code would make it.
+    After an edit the champion may have two: `as_trained`, and `with_tonights_loss` if its weights still fit. `theirs`
+    is the one with the lower loss.
     """
 
     items: int
     base: Scores
     ours: Scores
     theirs: Scores
-    has_one_loss: bool
+    as_trained: Scores
+    with_tonights_loss: Scores | None
 
 
 def compare_modules(night: Night, review: Review, model: Store, score: Scorer) -> Comparison:
@@ -87,8 +89,9 @@ def compare_modules(night: Night, review: Review, model: Store, score: Scorer) -
     match = _add_champion(comparison, task, champion, challenger, score)
     # After an edit that the champion's dev loss does not vouch for, only a loss to the champion shows anything.
     comparison.may_have_other_losses = not champion.has_tonights_loss
-    if champion.is_edited and not champion.with_tonights_loss:
-        comparison.remarks_on_a_rejection.append(_AFTER_A_LARGER_LOSS)
+    is_loss_unknown = champion.is_edited and not champion.with_tonights_loss
+    if is_loss_unknown:
+        _go_by_another_metric(comparison, task, score.config)
     in_segments = champion.with_tonights_loss.learner if champion.with_tonights_loss else None
     comparison.breakdowns[task] = module_breakdown(score, challenger, in_segments, match)
     old_rows = night.champion.tasks[task].rows
@@ -103,7 +106,7 @@ def compare_modules(night: Night, review: Review, model: Store, score: Scorer) -
     evidence = TaskEvidence(history.rewritten, history.text, history.is_replaced)
     is_failing = task in review.fails_on_new_rows
     _add_new_items(evidence, champion, challenger, score, night.later_marks(task), is_failing=is_failing)
-    evidence.may_hide_harm = champion.is_edited and not champion.with_tonights_loss
+    evidence.may_hide_harm = is_loss_unknown
     if on_old:
         evidence.old = compare_losses(on_old.base, on_old.ours, on_old.theirs)
         if match and match.rest and evidence.unknown is UnknownRows.LEARNT:
@@ -114,17 +117,44 @@ def compare_modules(night: Night, review: Review, model: Store, score: Scorer) -
     return comparison
 
 
-def _add_other_metrics(evidence: TaskEvidence, old: _OnOldItems, config: Config) -> None:
-    """Let the worst of the module's metrics on the `old` items count, after an edit that may have changed the loss.
+def _go_by_another_metric(comparison: Comparison, task: str, config: Config) -> None:
+    """Ask for a lead in a metric other than the loss, which an edit may have changed.
 
-    The worst is that with the largest rise in error, less its standard error.
+    It is the first by name that both models have. With none, or if the user chose a metric or a margin, that choice or
+    the loss stays, and a rejection says how to get past it.
+    """
+    names = _other_metrics(comparison.challenger[task], comparison.champion[task], config)
+    if names and config.retrain.margin is None and not config.names_a_gate_metric:
+        comparison.metric = names[0]
+    else:
+        comparison.remarks_on_a_rejection.append(_AFTER_A_LARGER_LOSS)
+
+
+def _other_metrics(one: TaskEvaluation, other: TaskEvaluation, config: Config) -> list[str]:
+    """List the metrics beside the loss that both models have, and of which it is known which way is better."""
+    names = (one.metrics.keys() & other.metrics.keys()) - {"loss", SKILL}
+    return [name for name in sorted(names) if has_direction(name, config.training.directions)]
+
+
+def _add_other_metrics(evidence: TaskEvidence, old: _OnOldItems, config: Config) -> None:
+    """Let the challenger's worst result on the `old` items count, after an edit that may have changed the loss.
+
+    That is among the module's other metrics, and the loss if the champion can be scored with tonight's. The worst is
+    the largest rise in error, less its standard error. With no other metric, the comparison of losses stays as it is.
     """
     if evidence.old is None:
         return
-    others = list(differences_in_metrics(old.base, old.ours, old.theirs, config.training.directions))
-    worst = max([evidence.old.difference, *others], key=lambda each: each.change - each.error)
+    differences = list(differences_in_metrics(old.base, old.ours, old.as_trained, config.training.directions))
+    evidence.may_hide_harm = not (differences or old.with_tonights_loss)
+    if not differences:
+        return
+    rescored = old.with_tonights_loss
+    if rescored and rescored.is_finite:
+        differences += differences_in_metrics(old.base, old.ours, rescored, config.training.directions)
+        if losses := compare_losses(old.base, old.ours, rescored):
+            differences.append(losses.difference)
+    worst = max(differences, key=lambda each: each.change - each.error)
     evidence.old = replace(evidence.old, difference=worst)
-    evidence.may_hide_harm = not (others or old.has_one_loss)
 
 
 def _add_new_items(
@@ -177,14 +207,14 @@ def _on_old_items(
     base = score.of_items(score.untrained, ours)
     as_trained = score.of_items(rival.learner, theirs) if rival else champion.all_stored_dev_scores()
     if champion.with_tonights_loss:
-        return _OnOldItems(len(ours), base, own, as_trained, has_one_loss=True)
+        return _OnOldItems(len(ours), base, own, as_trained, as_trained, as_trained)
     # An edit may have made every loss smaller, or have broken the champion. So the lower of its two losses counts.
     rescored = _under_tonights_code(champion, theirs, score)
     usable = [each for each in (as_trained, rescored) if each and each.rows and math.isfinite(each.loss)]
     if not usable:
         return None
     lowest = min(usable, key=lambda each: each.loss)
-    return _OnOldItems(len(ours), base, own, lowest, has_one_loss=rescored is not None)
+    return _OnOldItems(len(ours), base, own, lowest, as_trained, rescored)
 
 
 def _under_tonights_code(champion: ModuleChampion, items: Items, score: Scorer) -> Scores | None:
@@ -360,9 +390,8 @@ def _objection(new: TaskEvaluation, old: TaskEvaluation, config: Config) -> str 
     """
     if config.retrain.metric != "loss":
         return None
-    names = (new.metrics.keys() & old.metrics.keys()) - {"loss", SKILL}
-    for name in sorted(names):
-        if has_direction(name, config.training.directions) and _is_better(old, new, name, config, _CLEARLY_WORSE):
+    for name in _other_metrics(new, old, config):
+        if _is_better(old, new, name, config, _CLEARLY_WORSE):
             return (
                 f"But an edit may have changed what the loss means, and its {name} is {figure(new.metrics[name])} "
                 f"against the champion's {figure(old.metrics[name])}. To take it anyway, pass --ignore-champion."

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from shardfit.core.errors import listed
 from shardfit.data.rows.keyed_rows import KeyedRows
-from shardfit.data.rows.marks import RowMark
+from shardfit.data.rows.marks import RowMark, has
 from shardfit.kinds.ancestors import Champion
 from shardfit.kinds.module.champion import MOST_CHECKED_ITEMS, ModuleChampion
 from shardfit.kinds.module.data import Selection
@@ -35,8 +35,9 @@ def review_items(night: Night, score: Scorer) -> Review:
         _review_change(review, night.champion, task, champion, score, "new", champion.new_items())
         _review_change(review, night.champion, task, champion, score, "changed", champion.rows.having(RowMark.CHANGED))
     else:
-        note = f"{champion.obstacle}. So it cannot check the new items, and its stored dev scores stand in."
+        note = f"{champion.obstacle}. So it cannot score the new items, and its stored dev scores stand in."
         review.notes.append(note)
+        review.findings.extend(_findings_without_a_model(champion, score))
     if champion.is_edited:
         return replace(review, obstacle=champion.edit)
     if not champion.model:
@@ -90,6 +91,29 @@ def _review_change(
             review.fails_on_new_rows.append(task)
 
 
+def _findings_without_a_model(champion: ModuleChampion, score: Scorer) -> Iterator[Finding]:
+    """Yield the faults of the new items against the unchanged ones, for a night on which the champion cannot be run.
+
+    Tonight's module makes both, so an edit to its dataset is no fault. Each counts as harmful, as nothing can measure
+    that.
+    """
+    new = champion.new_items()
+    marks = champion.rows.marks
+    unchanged = champion.rows.selection(~has(marks, RowMark.NEW | RowMark.CHANGED))
+    if not (new and unchanged):
+        return
+    before = _with_every_folder(champion, unchanged).items(score.untrained, score.copies)
+    now = _with_every_folder(champion, new).items(score.untrained, score.copies)
+    if not (len(before) and len(now)):
+        return
+    faults = ItemProfile.of(before.profiled()).faults(
+        ItemProfile.of(now.profiled()), score.config.retrain, labelled=True
+    )
+    place = f"{len(now):,} new items, as in {_example(champion, new)}"
+    for number, text in enumerate(faults):
+        yield Finding(place, None, f"new {number}", text)
+
+
 def _lost_items(
     champion: ModuleChampion, score: Scorer, old_items: Mapping[str, int], old_rows: KeyedRows | None
 ) -> Iterator[str]:
@@ -133,16 +157,17 @@ def _left_out(rows: KeyedRows | None, items: int) -> int:
 
 
 def _match(champion: ModuleChampion, model: OtherModel, selection: Selection) -> Match:
-    """Score the champion, opened as `model`, on a sample of the selected items that it can take.
+    """Score the champion, opened as `model`, on a sample of the selected items that it can take."""
+    return model.match(_with_every_folder(champion, selection), most=MOST_CHECKED_ITEMS)
 
-    If classes are folders, one file of each class that the selection lacks is added to it.
-    """
-    if champion.origin.traits.folders:
-        # The dataset numbers its classes by the folders that it is given, so it needs a file of each.
-        present = {each.path.parent.name for each in selection.files}
-        fillers = {each.path.parent.name: each for each in champion.rows.files if each.path.parent.name not in present}
-        selection = replace(selection, files=[*selection.files, *fillers.values()])
-    return model.match(selection, most=MOST_CHECKED_ITEMS)
+
+def _with_every_folder(champion: ModuleChampion, selection: Selection) -> Selection:
+    """Add one file of each class that the selection lacks, if the dataset numbers its classes by their folders."""
+    if not champion.origin.traits.folders:
+        return selection
+    present = {each.path.parent.name for each in selection.files}
+    fillers = {each.path.parent.name: each for each in champion.rows.files if each.path.parent.name not in present}
+    return replace(selection, files=[*selection.files, *fillers.values()])
 
 
 def _example(champion: ModuleChampion, selection: Selection) -> str:

@@ -157,6 +157,32 @@ def test_a_better_model_wins_after_an_edit_that_only_enlarges_the_loss(tmp_path)
     assert "the champion is scored with the new loss" in night.reason
 
 
+def test_a_better_network_with_a_larger_loss_wins_by_its_accuracy(tmp_path):
+    job = project_with_options(tmp_path, ["training.optimizer.lr=0.003"])
+    write_points(tmp_path, ["new"], 200, seed=1)
+    night = shardfit.retrain(job, ["tasks.main.options={factor: 100, width: 9}"])
+    assert night.decision == "promoted", night.reason
+    assert "On the held-out rows its accuracy is" in night.reason
+
+
+def test_replaced_history_is_not_promoted_if_nothing_can_measure_it(tmp_path):
+    job = project_with_options(tmp_path, has_accuracy=False)
+    write_points(tmp_path, range(2), 200, seed=1)
+    job["tasks"]["main"]["options"] |= {"factor": 0.01, "width": 9}
+    night = shardfit.retrain(job)
+    assert night.decision == "rejected"
+    assert "cannot be compared" in night.reason
+
+
+@pytest.mark.parametrize(("files", "rows"), [(30, 4), (1, 120)], ids=["files", "items"])
+def test_new_items_are_checked_though_the_champion_cannot_be_run(tmp_path, files, rows):
+    job = project(tmp_path, range(files), rows)
+    write_points(tmp_path, [f"new{each}" for each in range(files)], rows, seed=1, scale=255)
+    (tmp_path / "nightly.py").write_text(NET.format(DEEPER))
+    with pytest.raises(shardfit.InputError, match=r"version 1 stays the champion.\n.*changed its scale"):
+        shardfit.retrain(job)
+
+
 def test_after_an_option_that_leaves_the_loss_alone_new_data_wins_a_tie(tmp_path):
     job = project_with_options(tmp_path)
     write_points(tmp_path, ["new"], 40, seed=1)
@@ -182,10 +208,10 @@ def test_repaired_items_replace_a_champion_that_learnt_the_broken_ones(tmp_path,
 
 def test_a_night_that_leaves_a_dead_champion_fails(tmp_path):
     job = project(tmp_path, range(30), 4)
-    loss = shardfit.retrain(job).metrics["main"]["dev"]["loss"]
+    accuracy = shardfit.retrain(job).metrics["main"]["dev"]["accuracy"]
     (tmp_path / "nightly.py").write_text(NET.format(DEEPER))
     for _ in ("judged", "skipped"):
-        with pytest.raises(shardfit.InputError, match=f"the champion, cannot predict.*\n.*the champion's {loss:.4f}"):
+        with pytest.raises(shardfit.InputError, match=f"cannot predict.*\n.*the champion's {accuracy:.4f}"):
             shardfit.retrain(job, ["training.optimizer.lr=0.003"])
     with pytest.raises(shardfit.InputError, match="do not fit what nightly:Net builds now"):
         shardfit.load(job)
