@@ -94,6 +94,11 @@ class ModuleChampion:
         return self.model is not None and self.with_tonights_loss is self.model
 
     @property
+    def is_loss_in_doubt(self) -> bool:
+        """Whether an edit has left no way to tell that the champion's loss compares with the challenger's."""
+        return self.is_edited and not self.with_tonights_loss
+
+    @property
     def rival(self) -> OtherModel | None:
         """The champion as the gate runs it: with tonight's loss if possible, or else as it was trained."""
         return self.with_tonights_loss or self.model

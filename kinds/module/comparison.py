@@ -7,22 +7,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardfit.configs.metric_names import SKILL, has_direction, is_lower_better
 from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError
-from shardfit.core.figures import figure
 from shardfit.data.rows.disk_array import Array, DiskArray
 from shardfit.data.rows.marks import RowMark, has
 from shardfit.data.rows.old_rows import trace_old_rows
-from shardfit.kinds.module.champion import SAME_LOSS, ModuleChampion
+from shardfit.kinds.module.champion import ModuleChampion
 from shardfit.kinds.module.data import Selection
-from shardfit.kinds.module.evaluations import compare_losses, differences_in_metrics, evaluation_of, stored_evaluation
+from shardfit.kinds.module.dev_comparison import add_champion
+from shardfit.kinds.module.evaluations import compare_losses, differences_in_metrics, evaluation_of
 from shardfit.kinds.module.labels import labels_follow_inputs
 from shardfit.kinds.module.reference import KeptItems, reference_items
 from shardfit.kinds.module.scoring import Match, OtherModel, Scorer
 from shardfit.kinds.module.segments import module_breakdown
 from shardfit.kinds.protocol import Night, Review
-from shardfit.learning.metrics.evaluation import TaskEvaluation
 from shardfit.learning.modules.items import Items
 from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.modules.predicting import ANSWERED_ITEMS, answers_to
@@ -37,12 +35,6 @@ from shardfit.serving.addresses import trusted_address
 from shardfit.serving.module_model import ModuleAddress
 from shardfit.storage.fs.store import Store
 from shardfit.storage.models.dev_values import write_dev_values
-
-# A metric that is worse by this share speaks against a lower loss.
-_CLEARLY_WORSE = 0.02
-_AFTER_A_LARGER_LOSS = (
-    "If the data is sound, and the edit only makes the same predictions cost more, retrain once with --ignore-champion."
-)
 
 
 class _OnOldItems(NamedTuple):
@@ -86,12 +78,9 @@ def compare_modules(night: Night, review: Review, model: Store, score: Scorer) -
         comparison.breakdowns[task] = module_breakdown(score, challenger)
         return comparison
     champion = ModuleChampion(night, score)
-    match = _add_champion(comparison, task, champion, challenger, score)
+    match = add_champion(comparison, task, champion, challenger, score)
     # After an edit that the champion's dev loss does not vouch for, only a loss to the champion shows anything.
     comparison.may_have_other_losses = not champion.has_tonights_loss
-    is_loss_unknown = champion.is_edited and not champion.with_tonights_loss
-    if is_loss_unknown:
-        _go_by_another_metric(comparison, task, score.config)
     in_segments = champion.with_tonights_loss.learner if champion.with_tonights_loss else None
     comparison.breakdowns[task] = module_breakdown(score, challenger, in_segments, match)
     old_rows = night.champion.tasks[task].rows
@@ -106,7 +95,7 @@ def compare_modules(night: Night, review: Review, model: Store, score: Scorer) -
     evidence = TaskEvidence(history.rewritten, history.text, history.is_replaced)
     is_failing = task in review.fails_on_new_rows
     _add_new_items(evidence, champion, challenger, score, night.later_marks(task), is_failing=is_failing)
-    evidence.may_hide_harm = is_loss_unknown
+    evidence.may_hide_harm = champion.is_loss_in_doubt
     if on_old:
         evidence.old = compare_losses(on_old.base, on_old.ours, on_old.theirs)
         if match and match.rest and evidence.unknown is UnknownRows.LEARNT:
@@ -115,25 +104,6 @@ def compare_modules(night: Night, review: Review, model: Store, score: Scorer) -
             _add_other_metrics(evidence, on_old, score.config)
     comparison.evidence[task] = evidence
     return comparison
-
-
-def _go_by_another_metric(comparison: Comparison, task: str, config: Config) -> None:
-    """Ask for a lead in a metric other than the loss, which an edit may have changed.
-
-    It is the first by name that both models have. With none, or if the user chose a metric or a margin, that choice or
-    the loss stays, and a rejection says how to get past it.
-    """
-    names = _other_metrics(comparison.challenger[task], comparison.champion[task], config)
-    if names and config.retrain.margin is None and not config.names_a_gate_metric:
-        comparison.metric = names[0]
-    else:
-        comparison.remarks_on_a_rejection.append(_AFTER_A_LARGER_LOSS)
-
-
-def _other_metrics(one: TaskEvaluation, other: TaskEvaluation, config: Config) -> list[str]:
-    """List the metrics beside the loss that both models have, and of which it is known which way is better."""
-    names = (one.metrics.keys() & other.metrics.keys()) - {"loss", SKILL}
-    return [name for name in sorted(names) if has_direction(name, config.training.directions)]
 
 
 def _add_other_metrics(evidence: TaskEvidence, old: _OnOldItems, config: Config) -> None:
@@ -301,111 +271,3 @@ def _how_learnt(champion: ModuleChampion, challenger: ModuleLearner, items: Sele
     if follow is None:
         return UnknownRows.UNLEARNT
     return UnknownRows.LEARNT if follow else UnknownRows.RANDOM
-
-
-def _add_champion(
-    comparison: Comparison, task: str, champion: ModuleChampion, challenger: ModuleLearner, score: Scorer
-) -> Match | None:
-    """Add both models' dev scores to `comparison`, on the same items as far as that is possible.
-
-    The champion is run on the dev items that it has not seen. Failing that, its stored scores count: on what is left of
-    its own dev items, or else as they are. Return which items it could take, if it was run.
-    """
-    metric = score.config.named_metrics()["retrain.metric"]
-    remarks = comparison.remarks
-    reason = "No dev item is new to the champion" if champion.rival else champion.obstacle
-    match = None
-    if champion.rival and score.data.can_score(champion.unseen_dev_items()):
-        items = champion.unseen_dev_items()
-        match = champion.rival.match(items)
-        reason = "The champion can take none of the dev items"
-    if match and len(match.items):
-        size = None
-        base = match.scores_of(score.untrained)
-        ours = match.scores_of(challenger)
-        theirs = match.all_scores()
-        if match.rest:
-            remarks.append("On items with labels or ids that it does not know, the champion counts as untrained.")
-        if champion.rival is not champion.model:
-            remarks.append(f"Since {champion.edit}, the champion is scored with the new loss.")
-        elif champion.code_edits:
-            remarks.append(f"The champion ran with {champion.code_edits[0]} as it is now, which repeats its dev loss.")
-    elif stored := champion.stored_dev_scores(challenger, still_held_out=True):
-        items, theirs = stored
-        size = champion.origin.batch_size
-        base = score(score.untrained, items, batch_size=size)
-        ours = score(challenger, items, batch_size=size)
-        remarks.append(f"{reason}, so its stored dev scores count, on the same items.")
-    else:
-        old = stored_evaluation(champion.means, score(score.untrained, score.data.selection("dev")))
-        remarks.append(f"{reason}, so its stored dev scores count, which are of other items.")
-        comparison.champion[task] = old
-        comparison.objection = _objection(comparison.own[task], old, score.config)
-        return match
-    new = evaluation_of(ours, base)
-    old = stored_evaluation(theirs, base) if size else evaluation_of(theirs, base)
-    objection = None
-    if champion.is_edited and not (match and champion.with_tonights_loss):
-        # An edit may only have made the loss smaller. Weights that no longer fit keep their first score.
-        objection = _objection(new, old, score.config)
-        with suppress(InputError):
-            again = champion.under_tonights_code().match(items, batch_size=size)
-            if len(again.items):
-                objection = None
-                rescored = evaluation_of(again.all_scores(), base)
-                if _is_better(rescored, old, metric, score.config):
-                    theirs = again.all_scores()
-                    old = rescored
-                    remarks.append(
-                        "Its weights score better under the new code and options, so that score counts instead."
-                    )
-    elif champion.is_edited and not champion.has_tonights_loss:
-        # The challenger was trained for the new loss and the champion was not, which must not hide a worse model.
-        objection = _objection(new, old, score.config)
-    if remark := _remark_on_the_gap("loss" if metric == SKILL else metric, new, old, ours, theirs):
-        remarks.insert(0, remark)
-    comparison.challenger[task] = new
-    comparison.champion[task] = old
-    comparison.objection = objection
-    return match
-
-
-def _remark_on_the_gap(
-    metric: str, new: TaskEvaluation, old: TaskEvaluation, ours: Scores, theirs: Scores
-) -> str | None:
-    """Say how far the challenger (`new`, `ours`) is from the champion in a metric, if their targets pair up."""
-    if metric not in new.metrics or metric not in old.metrics:
-        return None
-    error = ours.paired_error(theirs, metric)
-    if error is None:
-        return None
-    gap = new.metrics[metric] - old.metrics[metric]
-    return f"Its {metric} differs by {gap:+.3g}, with a paired standard error of {error:.2g}."
-
-
-def _objection(new: TaskEvaluation, old: TaskEvaluation, config: Config) -> str | None:
-    """Give a reason to reject the challenger (`new`), if the gate goes by the loss and another metric is clearly worse.
-
-    An edit to the module may have changed what its loss means.
-    """
-    if config.retrain.metric != "loss":
-        return None
-    for name in _other_metrics(new, old, config):
-        if _is_better(old, new, name, config, _CLEARLY_WORSE):
-            return (
-                f"But an edit may have changed what the loss means, and its {name} is {figure(new.metrics[name])} "
-                f"against the champion's {figure(old.metrics[name])}. To take it anyway, pass --ignore-champion."
-            )
-    return None
-
-
-def _is_better(
-    one: TaskEvaluation, other: TaskEvaluation, metric: str, config: Config, share: float = SAME_LOSS
-) -> bool:
-    """Whether `one` is better than `other` by more than this share. A model that lacks the metric is not."""
-    if metric not in one.metrics or metric not in other.metrics:
-        return metric in one.metrics
-    lead = one.metrics[metric] - other.metrics[metric]
-    if is_lower_better(metric, config.training.directions):
-        lead = -lead
-    return lead > share * abs(other.metrics[metric])
