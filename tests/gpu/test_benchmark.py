@@ -4,9 +4,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 
 
+@pytest.mark.thorough
 def test_it_sets_shardfit_beside_the_plain_loop(prefect_url):
     command = [sys.executable, "-m", "speed.gpu", "--device=cpu"]
     done = subprocess.run(command, cwd=BENCHMARKS, capture_output=True, text=True)

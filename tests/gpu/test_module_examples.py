@@ -58,7 +58,13 @@ def write_base(folder):
     transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=len(words) + 5, **sizes)).save_pretrained(folder)
 
 
-@pytest.mark.parametrize("name", TINY)
+# One module of plain PyTorch and one of Transformers stand for the rest in the suite.
+QUICK = ("towers", "intents")
+
+
+@pytest.mark.parametrize(
+    "name", [each if each in QUICK else pytest.param(each, marks=pytest.mark.thorough) for each in TINY]
+)
 def test_an_example(request, prefect_url, workers, tmp_path, name):
     (maker, file, settings), folder = TINY[name], shutil.copytree(EXAMPLES, tmp_path / "examples")
     (folder / f"dying_{name}.py").write_text(DYING.format(name, maker))
