@@ -203,10 +203,10 @@ def _require_a_working_champion(registry: Registry, settings: Config, decision: 
     try:
         require_predictions(champion.folder, settings, f"Version {champion.version.number}, the champion,")
     except InputError as error:
-        raise InputError(
-            f"{error}\nNo challenger has replaced it. {decision.reason} To take one anyway, retrain once with "
-            "--ignore-champion."
-        ) from error
+        fix = "To take one anyway, retrain once with --ignore-champion."
+        if decision.halt:
+            fix = "To take the one that waits, run `shardfit approve`."
+        raise InputError(f"{error}\nNo challenger has replaced it. {decision.reason} {fix}") from error
 
 
 def _result_of_challenge(registry: Registry, decision: Decision, challenger: TrainResult) -> RetrainResult:

@@ -101,6 +101,8 @@ class Comparison:
     breakdowns: dict[str, Breakdown] = field(default_factory=dict)
     # A reason to reject the challenger whatever its scores.
     objection: str | None = None
+    # Why a challenger that is not rejected must wait for approval: no score of its compares with the champion's.
+    reason_to_hold: str | None = None
     # Sentences for the decision's reason: in any case, and after a rejection. The `notes` are for the terminal.
     remarks: list[str] = field(default_factory=list)
     remarks_on_a_rejection: list[str] = field(default_factory=list)

@@ -44,7 +44,7 @@ class Ruling:
     """The gate's outcome, with its reason.
 
     `losses` has, by task, how far the challenger is behind the best of its line on the reference rows.
-    `may_be_luck` marks a stop whose only evidence is how this one training came out.
+    `may_be_luck` marks a stop or a rejection whose only evidence is how this one training came out.
     """
 
     outcome: Outcome
@@ -79,9 +79,8 @@ def decide(comparison: Comparison, night: Circumstances, config: Config) -> Ruli
             if drift is None:
                 ruling = _against_the_data(task, harm, evidence, night, losses)
                 if ruling.outcome == "rejected":
-                    return replace(ruling, reason=" ".join([harm, *comparison.remarks_on_a_rejection]))
-                has_other_evidence = evidence.is_rewritten or night.is_suspect or task in night.fails_on_new_rows
-                return replace(ruling, may_be_luck=not has_other_evidence)
+                    ruling = replace(ruling, reason=" ".join([harm, *comparison.remarks_on_a_rejection]))
+                return replace(ruling, may_be_luck=_may_be_luck(task, evidence, night))
             if drift is Drift.REFUTED:
                 return Ruling("stopped", f"{harm} {REFUTATION}", losses, drift)
             if drift is Drift.UNCONFIRMED:
@@ -102,6 +101,8 @@ def decide(comparison: Comparison, night: Circumstances, config: Config) -> Ruli
             "rejected", " ".join([objection, *comparison.remarks, *comparison.remarks_on_a_rejection]), losses
         )
     reason = " ".join([reason, *comparison.remarks])
+    if comparison.reason_to_hold:
+        return Ruling("held", " ".join([comparison.reason_to_hold, *comparison.remarks]))
     if demands:
         return Ruling("held", " ".join([*demands, reason]))
     if awaited:
@@ -145,6 +146,12 @@ def _against_the_data(
     return Ruling("stopped", harm, losses)
 
 
+def _may_be_luck(task: str, evidence: TaskEvidence, night: Circumstances) -> bool:
+    """Whether nothing but the luck of training is known that could explain a loss on the old rows."""
+    is_data_in_doubt = evidence.is_rewritten or night.is_suspect or task in night.fails_on_new_rows
+    return night.has_same_settings and not is_data_in_doubt
+
+
 def _unlearnable(task: str, comparison: Comparison, night: Circumstances, config: Config) -> str | None:
     """Say that neither model can predict the new rows, if that is so."""
     evidence = comparison.evidence[task]
@@ -161,14 +168,16 @@ def _unlearnable(task: str, comparison: Comparison, night: Circumstances, config
 def _harm(task: str, evidence: TaskEvidence, night: Circumstances, config: Config) -> str | None:
     """Say what the challenger loses on the old rows, as they were or at the new dates, if that is too much.
 
-    Rewritten or replaced history also counts as harm if an edit has left no way to measure it.
+    Rewritten or replaced history, or new rows on which the champion fails, also count as harm if an edit has left no
+    way to measure it.
     """
     loss = None
     if not (_is_within_a_negative_margin(evidence.old, config) or _is_paid_for(task, evidence, night, config)):
         loss = _loss_on_old_rows(task, evidence, night)
     if loss is None and not _is_within_a_negative_margin(evidence.old_at_new_dates, config):
         loss = loss_at_new_dates(task, evidence, night)
-    if loss is None and evidence.may_hide_harm and (evidence.is_rewritten or evidence.is_replaced):
+    is_data_in_doubt = evidence.is_rewritten or evidence.is_replaced or task in night.fails_on_new_rows
+    if loss is None and evidence.may_hide_harm and is_data_in_doubt:
         loss = _UNMEASURED_HARM
     if loss is None:
         return None

@@ -73,7 +73,7 @@ class _Training:
     is_suspect: bool
 
     def from_scratch(self) -> Judgement:
-        """Train on all rows and judge the model. Before bad luck can be blamed on the data, try another seed.
+        """Train on all rows and judge the model. If it may have lost by bad luck alone, try another seed.
 
         The second model must show that the data is harmless, by the test for a file that has stopped a night.
         """

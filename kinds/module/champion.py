@@ -6,10 +6,12 @@ from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
+import torch
 
 from shardfit.core.errors import InputError
 from shardfit.data.rows.marks import RowMark, has
 from shardfit.kinds.module.data import ItemData, Selection
+from shardfit.kinds.module.evaluations import other_metrics
 from shardfit.kinds.module.rows import ItemRows
 from shardfit.kinds.module.scoring import OtherModel, Scorer
 from shardfit.kinds.protocol import Night
@@ -21,7 +23,7 @@ from shardfit.serving.addresses import trusted_address
 from shardfit.serving.module_model import ModuleAddress, origin_of
 from shardfit.storage.fs.blocks import pack_tensors
 from shardfit.storage.fs.store import Store
-from shardfit.storage.models.dev_values import read_dev_values
+from shardfit.storage.models.dev_values import ScoredWeights, read_dev_values
 from shardfit.storage.models.frozen import restore_frozen
 from shardfit.storage.models.own_module import inherit_weights, load_own_module, read_built
 
@@ -59,6 +61,7 @@ class ModuleChampion:
         files = [name for name, sha256 in self.origin.depends.items() if known.get(name, sha256) != sha256]
         self.code_edits = [*self._address.edits(self._stored), *files]
         self.has_other_options = self.origin.options != ModuleClass.of(score.config).options
+        self._has_only_other_files = not self.has_other_options and all(each in known for each in self.code_edits)
         self.is_edited = bool(self.code_edits) or self.has_other_options
         edited = self.code_edits[0] if self.code_edits else "the options"
         self.edit = f"{edited} changed"
@@ -79,8 +82,10 @@ class ModuleChampion:
         """
         if not self.is_edited or (self.model and not self.has_other_options):
             return self.model
+        edited = self.under_tonights_code
+        if edited is None:
+            return None
         with suppress(InputError):
-            edited = self.under_tonights_code()
             repeats = self._repeated_dev_metrics(edited.learner)
             if repeats.pop("loss", False):
                 return self.model
@@ -89,14 +94,29 @@ class ModuleChampion:
         return None
 
     @property
-    def has_tonights_loss(self) -> bool:
+    def runs_as_trained(self) -> bool:
         """Whether the champion runs, and no edit has changed what its loss measures."""
         return self.model is not None and self.with_tonights_loss is self.model
 
     @property
     def is_loss_in_doubt(self) -> bool:
         """Whether an edit has left no way to tell that the champion's loss compares with the challenger's."""
-        return self.is_edited and not self.with_tonights_loss
+        return self.is_edited and not self.with_tonights_loss and not self._has_the_same_loss
+
+    @property
+    def other_metrics(self) -> list[str]:
+        """The metrics beside the loss that both modules have, and of which it is known which way is better."""
+        return other_metrics(self.dev.keys() & self._data.record.metrics, self._score.config)
+
+    @property
+    def is_comparable(self) -> bool:
+        """Whether the champion's scores include one that means what the challenger's does.
+
+        Files under `depends` may change every night, so they count against the loss only if it is seen to differ.
+        """
+        if not self.is_loss_in_doubt or self.other_metrics:
+            return True
+        return self._has_only_other_files and self._has_the_same_loss is None
 
     @property
     def rival(self) -> OtherModel | None:
@@ -159,9 +179,12 @@ class ModuleChampion:
             base = self._score(self._score.untrained, earlier, most=MOST_CHECKED_ITEMS)
         return base.loss - self.dev["loss"]
 
-    def under_tonights_code(self) -> OtherModel:
-        """Load the champion's weights and what it prepared into a module with tonight's options and attributes."""
-        return OtherModel(self._build_with_tonights_code, self._score, self.origin.traits, is_alike=False)
+    @cached_property
+    def under_tonights_code(self) -> OtherModel | None:
+        """The champion's weights and what it prepared, in a module with tonight's options. None if they do not fit."""
+        with suppress(InputError):
+            return OtherModel(self._build_with_tonights_code, self._score, self.origin.traits, is_alike=False)
+        return None
 
     def _build_with_tonights_code(self) -> ModuleLearner:
         """Build tonight's module from what the champion prepared, and load the champion's weights into it."""
@@ -173,7 +196,7 @@ class ModuleChampion:
 
     def all_stored_dev_scores(self) -> Scores:
         """Read the champion's values on its own dev items, as they were at its promotion. They may be empty."""
-        _, batches = read_dev_values(self._address.folder)
+        _, batches = read_dev_values(self._address.folder, ScoredWeights.TRAINED)
         return replace(self.means, batches=batches).part(range(len(batches)))
 
     def is_prepared_as_tonight(self) -> bool:
@@ -204,7 +227,9 @@ class ModuleChampion:
 
         return OtherModel(load, self._score, self.origin.traits, is_alike=has_new_rows)
 
-    def stored_dev_scores(self, learner: ModuleLearner, *, still_held_out: bool) -> tuple[Selection, Scores] | None:
+    def stored_dev_scores(
+        self, learner: ModuleLearner, weights: ScoredWeights = ScoredWeights.TRAINED, *, still_held_out: bool
+    ) -> tuple[Selection, Scores] | None:
         """Select the champion's dev items that are still there, and return them with its stored scores on those.
 
         `learner` makes the items of the files. If `still_held_out`, they must be among tonight's dev items too. A score
@@ -213,7 +238,7 @@ class ModuleChampion:
         earlier = self.old_dev_items(still_held_out=still_held_out)
         if not self._data.can_score(earlier):
             return None
-        keys, batches = read_dev_values(self._address.folder)
+        keys, batches = read_dev_values(self._address.folder, weights)
         stored = replace(self.means, batches=batches)
         if self._is_all_of_its_dev(earlier):
             # Format 2 scored them in the order of their files.
@@ -264,6 +289,27 @@ class ModuleChampion:
         now = self._score(learner, items, batch_size=self.origin.batch_size).metrics()
         before = stored.metrics()
         return {name: math.isclose(now[name], before[name], rel_tol=SAME_LOSS) for name in now.keys() & before.keys()}
+
+    @cached_property
+    def _has_the_same_loss(self) -> bool | None:
+        """Whether a constant output has the same loss on each dev target under tonight's code as under the champion's.
+
+        That holds after an edit to the layers alone. It is None if those losses were not stored, or their items are
+        gone, or tonight's code cannot be run on them.
+        """
+        with suppress(InputError):
+            twin = OtherModel(self.untrained_twin, self._score, self.origin.traits, is_alike=False)
+            found = self.stored_dev_scores(twin.learner, ScoredWeights.CONSTANT, still_held_out=False)
+            if found is None:
+                return None
+            items, stored = found
+            if not (items and stored.batches):
+                return None
+            twin.probe(items.items(twin.learner, self._score.copies), self.origin.batch_size)
+            now = self._score.of_constant_output(twin.learner, items, self.origin.batch_size).losses()
+            before = stored.losses()
+            return now.shape == before.shape and torch.allclose(now, before, rtol=SAME_LOSS)
+        return None
 
     def _open(self) -> ModuleLearner:
         """Load the champion from its folder, and drop any warnings."""

@@ -9,13 +9,14 @@ import numpy as np
 
 from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError
+from shardfit.core.figures import figure
 from shardfit.data.rows.disk_array import Array, DiskArray
 from shardfit.data.rows.marks import RowMark, has
 from shardfit.data.rows.old_rows import trace_old_rows
 from shardfit.kinds.module.champion import ModuleChampion
 from shardfit.kinds.module.data import Selection
 from shardfit.kinds.module.dev_comparison import add_champion
-from shardfit.kinds.module.evaluations import compare_losses, differences_in_metrics, evaluation_of
+from shardfit.kinds.module.evaluations import compare_losses, differences_in_metrics, evaluation_of, other_metrics
 from shardfit.kinds.module.labels import labels_follow_inputs
 from shardfit.kinds.module.reference import KeptItems, reference_items
 from shardfit.kinds.module.scoring import Match, OtherModel, Scorer
@@ -34,7 +35,7 @@ from shardfit.promotion.limits import (
 from shardfit.serving.addresses import trusted_address
 from shardfit.serving.module_model import ModuleAddress
 from shardfit.storage.fs.store import Store
-from shardfit.storage.models.dev_values import write_dev_values
+from shardfit.storage.models.dev_values import ScoredWeights, write_dev_values
 
 
 class _OnOldItems(NamedTuple):
@@ -72,15 +73,24 @@ def compare_modules(night: Night, review: Review, model: Store, score: Scorer) -
         tried = items.spread(min(ANSWERED_ITEMS, score.data.batch_size))
         answers_to(challenger, tried.load(range(len(tried)), 0))
     keys = items.at(range(min(len(items), len(found.batches) * score.data.batch_size))).keys()
-    write_dev_values(model, keys, found.batches)
+    write_dev_values(model, ScoredWeights.TRAINED, keys, found.batches)
+    if not other_metrics(found.metrics(), score.config):
+        # These show whether a later edit has changed the loss. A step may fail on a constant output.
+        with suppress(InputError):
+            constant = score.of_constant_output(score.untrained, dev)
+            write_dev_values(model, ScoredWeights.CONSTANT, keys, constant.batches)
     comparison = Comparison({task: own}, {task: own})
     if not night.champion:
         comparison.breakdowns[task] = module_breakdown(score, challenger)
         return comparison
     champion = ModuleChampion(night, score)
-    match = add_champion(comparison, task, champion, challenger, score)
+    match = None
+    if champion.is_comparable:
+        match = add_champion(comparison, task, champion, challenger, score)
+    else:
+        comparison.reason_to_hold = _reason_to_hold(champion, found)
     # After an edit that the champion's dev loss does not vouch for, only a loss to the champion shows anything.
-    comparison.may_have_other_losses = not champion.has_tonights_loss
+    comparison.may_have_other_losses = not champion.runs_as_trained
     in_segments = champion.with_tonights_loss.learner if champion.with_tonights_loss else None
     comparison.breakdowns[task] = module_breakdown(score, challenger, in_segments, match)
     old_rows = night.champion.tasks[task].rows
@@ -94,16 +104,26 @@ def compare_modules(night: Night, review: Review, model: Store, score: Scorer) -
     history = trace_old_rows(old_rows, night.rows[task])
     evidence = TaskEvidence(history.rewritten, history.text, history.is_replaced)
     is_failing = task in review.fails_on_new_rows
-    _add_new_items(evidence, champion, challenger, score, night.later_marks(task), is_failing=is_failing)
+    if champion.is_comparable:
+        _add_new_items(evidence, champion, challenger, score, night.later_marks(task), is_failing=is_failing)
     evidence.may_hide_harm = champion.is_loss_in_doubt
     if on_old:
         evidence.old = compare_losses(on_old.base, on_old.ours, on_old.theirs)
         if match and match.rest and evidence.unknown is UnknownRows.LEARNT:
             evidence.old_and_unknown = _with_unknown_items(on_old, match, challenger)
-        if champion.is_edited and not champion.has_tonights_loss:
+        if champion.is_edited and not champion.runs_as_trained:
             _add_other_metrics(evidence, on_old, score.config)
     comparison.evidence[task] = evidence
     return comparison
+
+
+def _reason_to_hold(champion: ModuleChampion, found: Scores) -> str:
+    """Say that an edit has left no score by which to compare the champion with the challenger, which has `found`."""
+    return (
+        f"Since {champion.edit}, its dev loss of {figure(found.loss)} may not measure what the champion's "
+        f"{figure(champion.dev['loss'])} did, and they share no other metric. Check the model before you approve it. "
+        "If step also returns a metric, such as accuracy or mae, later edits are judged by that."
+    )
 
 
 def _add_other_metrics(evidence: TaskEvidence, old: _OnOldItems, config: Config) -> None:
@@ -115,9 +135,9 @@ def _add_other_metrics(evidence: TaskEvidence, old: _OnOldItems, config: Config)
     if evidence.old is None:
         return
     differences = list(differences_in_metrics(old.base, old.ours, old.as_trained, config.training.directions))
-    evidence.may_hide_harm = not (differences or old.with_tonights_loss)
     if not differences:
         return
+    evidence.may_hide_harm = False
     rescored = old.with_tonights_loss
     if rescored and rescored.is_finite:
         differences += differences_in_metrics(old.base, old.ours, rescored, config.training.directions)
@@ -180,7 +200,8 @@ def _on_old_items(
         return _OnOldItems(len(ours), base, own, as_trained, as_trained, as_trained)
     # An edit may have made every loss smaller, or have broken the champion. So the lower of its two losses counts.
     rescored = _under_tonights_code(champion, theirs, score)
-    usable = [each for each in (as_trained, rescored) if each and each.rows and math.isfinite(each.loss)]
+    candidates = [as_trained, rescored] if champion.is_comparable else [rescored]
+    usable = [each for each in candidates if each and each.rows and math.isfinite(each.loss)]
     if not usable:
         return None
     lowest = min(usable, key=lambda each: each.loss)
@@ -189,8 +210,10 @@ def _on_old_items(
 
 def _under_tonights_code(champion: ModuleChampion, items: Items, score: Scorer) -> Scores | None:
     """Score the champion's weights with tonight's code and options, or return None if they no longer fit."""
+    if champion.under_tonights_code is None:
+        return None
     with suppress(InputError):
-        return score.of_items(champion.under_tonights_code().learner, items)
+        return score.of_items(champion.under_tonights_code.learner, items)
     return None
 
 

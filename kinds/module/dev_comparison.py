@@ -2,15 +2,15 @@
 
 from contextlib import suppress
 
-from shardfit.configs.metric_names import SKILL, has_direction, is_lower_better
+from shardfit.configs.metric_names import SKILL, is_lower_better
 from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError
 from shardfit.core.figures import figure
 from shardfit.kinds.module.champion import SAME_LOSS, ModuleChampion
+from shardfit.kinds.module.data import Selection
 from shardfit.kinds.module.evaluations import evaluation_of, stored_evaluation
 from shardfit.kinds.module.scoring import Match, Scorer
 from shardfit.learning.metrics.evaluation import TaskEvaluation
-from shardfit.learning.metrics.tallies import Metrics
 from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.modules.scores import Scores
 from shardfit.promotion.evidence import Comparison
@@ -31,7 +31,7 @@ def add_champion(
     its own dev items, or else as they are. Return which items it could take, if it was run.
     """
     if champion.is_loss_in_doubt:
-        _go_by_another_metric(comparison, task, champion, score.config)
+        _go_by_another_metric(comparison, champion, score.config)
     metric = comparison.metric or score.config.named_metrics()["retrain.metric"]
     remarks = comparison.remarks
     reason = "No dev item is new to the champion" if champion.rival else champion.obstacle
@@ -61,28 +61,23 @@ def add_champion(
         old = stored_evaluation(champion.means, score(score.untrained, score.data.selection("dev")))
         remarks.append(f"{reason}, so its stored dev scores count, which are of other items.")
         comparison.champion[task] = old
-        comparison.objection = _objection(comparison.own[task], old, score.config)
+        comparison.objection = _objection(comparison.own[task], old, champion, score.config)
         return match
     new = evaluation_of(ours, base)
     old = stored_evaluation(theirs, base) if size else evaluation_of(theirs, base)
     objection = None
     if champion.is_edited and not (match and champion.with_tonights_loss):
         # An edit may only have made the loss smaller. Weights that no longer fit keep their first score.
-        objection = _objection(new, old, score.config)
-        with suppress(InputError):
-            again = champion.under_tonights_code().match(items, batch_size=size)
-            if len(again.items):
-                objection = None
-                rescored = evaluation_of(again.all_scores(), base)
-                if _is_better(rescored, old, metric, score.config):
-                    theirs = again.all_scores()
-                    old = rescored
-                    remarks.append(
-                        "Its weights score better under the new code and options, so that score counts instead."
-                    )
-    elif champion.is_edited and not champion.has_tonights_loss:
+        rescored = _under_tonights_code(champion, items, size)
+        if rescored is None:
+            objection = _objection(new, old, champion, score.config)
+        elif _is_better(evaluation_of(rescored, base), old, metric, score.config):
+            theirs = rescored
+            old = evaluation_of(rescored, base)
+            remarks.append("Its weights score better under the new code and options, so that score counts instead.")
+    elif champion.is_edited and not champion.runs_as_trained:
         # The challenger was trained for the new loss and the champion was not, which must not hide a worse model.
-        objection = _objection(new, old, score.config)
+        objection = _objection(new, old, champion, score.config)
     if remark := _remark_on_the_gap("loss" if metric == SKILL else metric, new, old, ours, theirs):
         remarks.insert(0, remark)
     comparison.challenger[task] = new
@@ -91,23 +86,28 @@ def add_champion(
     return match
 
 
-def _go_by_another_metric(comparison: Comparison, task: str, champion: ModuleChampion, config: Config) -> None:
+def _under_tonights_code(champion: ModuleChampion, items: Selection, batch_size: int | None) -> Scores | None:
+    """Score the champion's weights with tonight's code and options. Return None if they no longer fit or work."""
+    if champion.under_tonights_code is None:
+        return None
+    with suppress(InputError):
+        match = champion.under_tonights_code.match(items, batch_size=batch_size)
+        if len(match.items) and match.scores.is_finite:
+            return match.all_scores()
+    return None
+
+
+def _go_by_another_metric(comparison: Comparison, champion: ModuleChampion, config: Config) -> None:
     """Ask for a lead in a metric other than the loss, which an edit may have changed.
 
     It is the first by name that both models have. With none, or if the user chose a metric or a margin, that choice or
     the loss stays, and a rejection says how to get past it.
     """
-    names = _other_metrics(comparison.own[task].metrics, champion.dev, config)
+    names = champion.other_metrics
     if names and config.retrain.margin is None and not config.names_a_gate_metric:
         comparison.metric = names[0]
     else:
         comparison.remarks_on_a_rejection.append(_AFTER_A_LARGER_LOSS)
-
-
-def _other_metrics(one: Metrics, other: Metrics, config: Config) -> list[str]:
-    """List the metrics beside the loss that both models have, and of which it is known which way is better."""
-    names = (one.keys() & other.keys()) - {"loss", SKILL}
-    return [name for name in sorted(names) if has_direction(name, config.training.directions)]
 
 
 def _remark_on_the_gap(
@@ -123,15 +123,15 @@ def _remark_on_the_gap(
     return f"Its {metric} differs by {gap:+.3g}, with a paired standard error of {error:.2g}."
 
 
-def _objection(new: TaskEvaluation, old: TaskEvaluation, config: Config) -> str | None:
+def _objection(new: TaskEvaluation, old: TaskEvaluation, champion: ModuleChampion, config: Config) -> str | None:
     """Give a reason to reject the challenger (`new`), if the gate goes by the loss and another metric is clearly worse.
 
     An edit to the module may have changed what its loss means.
     """
     if config.retrain.metric != "loss":
         return None
-    for name in _other_metrics(new.metrics, old.metrics, config):
-        if _is_better(old, new, name, config, _CLEARLY_WORSE):
+    for name in champion.other_metrics:
+        if name in new.metrics and _is_better(old, new, name, config, _CLEARLY_WORSE):
             return (
                 f"But an edit may have changed what the loss means, and its {name} is {figure(new.metrics[name])} "
                 f"against the champion's {figure(old.metrics[name])}. To take it anyway, pass --ignore-champion."

@@ -1,10 +1,11 @@
 """A module's scores as the gate takes them: against untrained weights, and paired with the champion's."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from shardfit.configs.metric_names import SKILL, Directions, has_direction, is_lower_better
+from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError
 from shardfit.learning.metrics.differences import Difference
 from shardfit.learning.metrics.evaluation import TaskEvaluation
@@ -42,6 +43,12 @@ def stored_evaluation(stored: Scores, base: Scores) -> TaskEvaluation:
 def _skill(loss: float, base: Scores) -> float:
     """Compute the share of the untrained weights' loss that a model removes."""
     return (base.loss - loss) / (abs(base.loss) or 1)
+
+
+def other_metrics(names: Iterable[str], config: Config) -> list[str]:
+    """Pick the metrics beside the loss of which it is known which way is better, in order of name."""
+    others = sorted(set(names) - {"loss", SKILL})
+    return [name for name in others if has_direction(name, config.training.directions)]
 
 
 def compare_losses(base: Scores, ours: Scores, theirs: Scores) -> Paired | None:

@@ -35,7 +35,7 @@ def review_items(night: Night, score: Scorer) -> Review:
         _review_change(review, night.champion, task, champion, score, "new", champion.new_items())
         _review_change(review, night.champion, task, champion, score, "changed", champion.rows.having(RowMark.CHANGED))
     else:
-        note = f"{champion.obstacle}. So it cannot score the new items, and its stored dev scores stand in."
+        note = f"{champion.obstacle}. So the data checks go without it."
         review.notes.append(note)
         review.findings.extend(_findings_without_a_model(champion, score))
     if champion.is_edited:

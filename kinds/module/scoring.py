@@ -16,6 +16,7 @@ from shardfit.kinds.module.copies import LocalCopies
 from shardfit.kinds.module.data import ItemData, Selection
 from shardfit.kinds.module.labels import with_fewer_targets
 from shardfit.kinds.module.makers import ModuleMaker, untrained
+from shardfit.learning.modules.constant_output import constant_output
 from shardfit.learning.modules.items import Items, Positions, array_of, parts_of
 from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.modules.scores import Scores
@@ -56,6 +57,15 @@ class Scorer:
                 items = items.sample(most)
             known[key] = self.of_items(learner, items if selection.is_ordered else items.shuffled(), batch_size)
         return known[key]
+
+    def of_constant_output(self, learner: ModuleLearner, selection: Selection, batch_size: int | None = None) -> Scores:
+        """Score a module on the selected items, with weights that ignore the inputs in place of its own."""
+        items = selection.items(learner, self.copies)
+        if not selection.is_ordered:
+            items = items.shuffled()
+        with constant_output(learner.module):
+            batches = items.scored(learner, batch_size or self.data.batch_size, self.config.compute.loaders)
+            return Scores.gathered(batches)
 
     def of_items(self, learner: ModuleLearner, items: Items, batch_size: int | None = None) -> Scores:
         """Score a module on items, in their order."""

@@ -62,6 +62,10 @@ class Scores(ValueTally):
         """Return the scores of only the batches with these numbers."""
         return self.gathered(ScoredBatch(self.batches[each], ValueTally.of(self.batches[each]), {}) for each in numbers)
 
+    def losses(self) -> Tensor:
+        """Join the losses of all the targets in `batches`."""
+        return torch.cat([batch["loss"] for batch in self.batches])
+
     @property
     def standard_error(self) -> float:
         """The standard error of the loss, which is infinite if there are too few measurements to tell.
@@ -72,7 +76,7 @@ class Scores(ValueTally):
             return 0.0
         if self.independent_losses < FEWEST_MEASUREMENTS:
             return math.inf
-        return _error_of(torch.cat([batch["loss"] for batch in self.batches]), self.independent_losses)
+        return _error_of(self.losses(), self.independent_losses)
 
     def paired_error(self, other: Self, metric: str) -> float | None:
         """Estimate the standard error of the difference between the means. Return None unless the targets pair up."""
@@ -93,7 +97,7 @@ class Scores(ValueTally):
 
     def folds(self, count: int) -> list[tuple[float, int]]:
         """Cut the targets into `count` runs of neighbours, and give the sum and the number of each run's losses."""
-        losses = torch.cat([batch["loss"] for batch in self.batches]).double()
+        losses = self.losses().double()
         return [(float(part.sum()), len(part)) for part in losses.tensor_split(count)]
 
     def lead_over(self, other: Self) -> float:

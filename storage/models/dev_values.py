@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from enum import StrEnum
 
 import numpy as np
 import torch
@@ -15,7 +16,13 @@ from shardfit.storage.fs.blocks import Block, read_block, write_block
 from shardfit.storage.fs.json_records import pack_record, read_record
 from shardfit.storage.fs.store import Store
 
-_INDEX = "dev.json"
+
+class ScoredWeights(StrEnum):
+    """The weights that a module had for its stored values. Each kind has files of its own name."""
+
+    TRAINED = "dev"
+    # Weights that ignore the inputs, which show only how the loss is defined.
+    CONSTANT = "constant"
 
 
 class _DevValuesIndex(Record):
@@ -23,7 +30,7 @@ class _DevValuesIndex(Record):
     metrics: tuple[str, ...]
 
 
-def write_dev_values(folder: Store, keys: NDArray[np.int64], batches: Sequence[Values]) -> None:
+def write_dev_values(folder: Store, weights: ScoredWeights, keys: NDArray[np.int64], batches: Sequence[Values]) -> None:
     """Store a module's loss and metric values on the dev items, for a night on which it can no longer be run.
 
     `batches` has each batch's values by metric, and `keys` identifies each item of those batches.
@@ -34,14 +41,14 @@ def write_dev_values(folder: Store, keys: NDArray[np.int64], batches: Sequence[V
         parts = [each.get(name, torch.zeros(0)) for each in batches]
         tensors[f"values/{name}"] = torch.cat(parts)
         tensors[f"counts/{name}"] = torch.tensor([len(part) for part in parts])
-    block = write_block(folder, "dev", tensors)
-    folder.write(_INDEX, pack_record(_DevValuesIndex(block=block, metrics=metrics)))
+    block = write_block(folder, weights.value, tensors)
+    folder.write(f"{weights}.json", pack_record(_DevValuesIndex(block=block, metrics=metrics)))
 
 
-def read_dev_values(folder: Store) -> tuple[NDArray[np.int64], list[Values]]:
+def read_dev_values(folder: Store, weights: ScoredWeights) -> tuple[NDArray[np.int64], list[Values]]:
     """Read the items' keys and each batch's values. Both are empty if they are missing or damaged."""
     with suppress(FileNotFoundError, DamageError):
-        index = read_record(folder, _INDEX, TypeAdapter(_DevValuesIndex))
+        index = read_record(folder, f"{weights}.json", TypeAdapter(_DevValuesIndex))
         stored = read_block(folder, index.block)
         by_metric = [stored[f"values/{name}"].split(stored[f"counts/{name}"].tolist()) for name in index.metrics]
         batches = [dict(zip(index.metrics, values, strict=True)) for values in zip(*by_metric, strict=True)]

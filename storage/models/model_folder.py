@@ -22,7 +22,7 @@ from shardfit.learning.sync.partitions import load_named, named_tensors
 from shardfit.storage.fs.blocks import Block, is_intact, pack_tensors, read_block, read_verified, write_block
 from shardfit.storage.fs.json_records import pack_record, read_record
 from shardfit.storage.fs.store import Store
-from shardfit.storage.models.dev_values import read_dev_values, write_dev_values
+from shardfit.storage.models.dev_values import ScoredWeights, read_dev_values, write_dev_values
 from shardfit.storage.models.frozen import Frozen
 from shardfit.storage.models.migrations import StoredSchema, profile_from_features
 
@@ -187,8 +187,10 @@ def copy_model(source: Store, target: Store) -> None:
     if stored.module and (built := stored.module.built):
         target.write(built.name, read_verified(source, built))
     write_model(target, verified_weights(source, stored), stored)
-    if stored.module:
-        write_dev_values(target, *read_dev_values(source))
+    for weights in ScoredWeights:
+        keys, batches = read_dev_values(source, weights)
+        if batches:
+            write_dev_values(target, weights, keys, batches)
 
 
 def before_refit(folder: Store) -> Store:

@@ -22,7 +22,7 @@ from shardfit.kinds.module.rows import ItemRows, files_as_rows
 from shardfit.learning.modules.items import Items
 from shardfit.promotion.gate import Ruling
 from shardfit.storage.fs.store import Store
-from shardfit.storage.models.dev_values import read_dev_values
+from shardfit.storage.models.dev_values import ScoredWeights, read_dev_values
 
 pytestmark = pytest.mark.usefixtures("prefect_url", "tried_in_this_process")
 
@@ -165,6 +165,31 @@ def test_a_better_network_with_a_larger_loss_wins_by_its_accuracy(tmp_path):
     assert "On the held-out rows its accuracy is" in night.reason
 
 
+@pytest.mark.parametrize(
+    ("first_rate", "second_rate", "decision"),
+    [(0.003, 0.02, "promoted"), (0.02, 0.003, "rejected")],
+    ids=["better", "worse"],
+)
+def test_other_layers_with_the_same_loss_are_judged_by_that_loss(tmp_path, first_rate, second_rate, decision):
+    job = project_with_options(tmp_path, [f"training.optimizer.lr={first_rate}"], has_accuracy=False)
+    write_points(tmp_path, ["new"], 200, seed=1)
+    job["tasks"]["main"]["options"]["width"] = 9
+    assert shardfit.retrain(job, [f"training.optimizer.lr={second_rate}"]).decision == decision
+
+
+@pytest.mark.parametrize("factor", [0.01, 100])
+def test_other_layers_with_another_loss_and_no_metric_wait_for_approval(tmp_path, cli, factor):
+    job = project_with_options(tmp_path, has_accuracy=False)
+    write_points(tmp_path, ["new"], 200, seed=1)
+    job["tasks"]["main"]["options"] |= {"factor": factor, "width": 9}
+    config = write_config(job, tmp_path / "own.yaml")
+    night = shardfit.retrain(config, ["training.optimizer.lr=0.005"])
+    assert (night.decision, night.version) == ("held", 1)
+    assert "they share no other metric" in night.reason
+    assert cli("approve", config)[0] == 0
+    assert shardfit.load(config).module.layers[0].out_features == 9
+
+
 def test_replaced_history_is_not_promoted_if_nothing_can_measure_it(tmp_path):
     job = project_with_options(tmp_path, has_accuracy=False)
     write_points(tmp_path, range(2), 200, seed=1)
@@ -231,7 +256,7 @@ def test_stored_dev_values_count_on_the_items_that_are_left_and_a_rollback_works
         batch = torch.utils.data.default_collate(Points().dataset(sorted(tmp_path.glob("dev/*/*.npy")), False))
         return champion.module.step(batch)["loss"].detach()
 
-    stored = torch.cat([each["loss"] for each in read_dev_values(Store(first.model))[1]])
+    stored = torch.cat([each["loss"] for each in read_dev_values(Store(first.model), ScoredWeights.TRAINED)[1]])
     torch.testing.assert_close(stored.sort().values, losses().sort().values)
     monkeypatch.setattr(Items, "scored", lambda *given: calls.append(len(given[0])) or scored(*given))
     assert shardfit.retrain(config, ["training.max_epochs=2"]).version == 2

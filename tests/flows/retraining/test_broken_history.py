@@ -94,28 +94,41 @@ def test_a_harmless_export_goes_through(agency, change):
     assert agency.retrain().decision == "promoted"
 
 
-def test_an_unlucky_training_is_not_blamed_on_the_data(agency, monkeypatch):
+def ruin_trainings(monkeypatch, seeds):
+    """Turn the gradients of these seeds' trainings around. The set that is returned gets each such run."""
     updater = RunSpec.updater
     ruined = set()
 
-    def ruined_under_seed_0(spec, network, state, round_):
-        if spec.config.seed == 0:
+    def ruining(spec, network, state, round_):
+        if spec.config.seed in seeds:
             ruined.add(spec.blocks)
             for parameter in network.parameters():
                 parameter.register_hook(lambda gradient: -gradient)
         return updater(spec, network, state, round_)
 
-    monkeypatch.setattr(RunSpec, "updater", ruined_under_seed_0)
+    monkeypatch.setattr(RunSpec, "updater", ruining)
+    return ruined
+
+
+def test_an_unlucky_training_is_replaced_by_one_with_another_seed(agency, monkeypatch):
+    ruined = ruin_trainings(monkeypatch, {0})
     before = agency.error()
-    results = []
-    for number in (4, 5, 6):
-        agency.export([number])
-        results.append(agency.retrain())
-    assert len(ruined) == 3
-    assert [each.decision for each in results] == ["rejected", "rejected", "promoted"]
-    assert "It has the seed 1" in results[-1].reason
+    agency.export([4, 5, 6])
+    result = agency.retrain()
+    assert len(ruined) == 1
+    assert result.decision == "promoted"
+    assert "It has the seed 1" in result.reason
     assert agency.error() < 1.03 * before
     assert agency.retrain().decision == "skipped"
+
+
+def test_two_unlucky_trainings_are_not_blamed_on_usual_rows(agency, monkeypatch):
+    ruined = ruin_trainings(monkeypatch, {0, 1})
+    agency.export([4])
+    result = agency.retrain()
+    assert len(ruined) == 2
+    assert result.decision == "rejected"
+    assert "A model with another seed did not pass either" in result.reason
 
 
 def drifted(rows):
