@@ -6,6 +6,7 @@ from typing import Protocol
 
 from shardfit.configs.compute import ComputeConfig
 from shardfit.core.cancellation import cancellable
+from shardfit.kinds.module.spec import forget_modules
 from shardfit.learning.runtime.devices import choose_device
 from shardfit.storage.fs.store import Store
 from shardfit.tasks.dask.cluster import EngineConfig
@@ -70,8 +71,9 @@ class InlineEngine:
         resident.release(run)
 
     def close(self) -> None:
-        """Make any job that is still running stop at its next check."""
+        """Make any job that is still running stop at its next check, and give the user's program its memory back."""
         self._is_closed = True
+        forget_modules()
 
 
 class _TaskRunnerEngine(InlineEngine):

@@ -48,6 +48,11 @@ class _Opened:
 _opened: list[_Opened] = []
 
 
+def forget_modules() -> None:
+    """Free the modules and datasets that this process keeps between jobs."""
+    _opened.clear()
+
+
 @dataclass(frozen=True, kw_only=True)
 class ItemSpec(RunSpec):
     """The spec of a run whose module `maker` builds."""

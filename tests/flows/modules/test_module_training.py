@@ -1,6 +1,7 @@
 """A task of type torch, against plain PyTorch."""
 
 import functools
+import gc
 import os
 import random
 import signal
@@ -8,6 +9,7 @@ import sys
 import tempfile
 import threading
 import time
+import weakref
 from pathlib import Path
 
 import fsspec
@@ -251,3 +253,21 @@ def test_a_worker_keeps_a_module_only_while_it_is_as_built(train, tmp_path, monk
     assert (counts[0] < counts[-1]) == hides
     monkeypatch.setattr(Spares, "take", lambda self, build, device: build())
     assert train(job, f"store={tmp_path / 'other'}").weights_sha256 == kept.weights_sha256
+
+
+def test_no_copy_of_the_module_outlives_an_inline_run(train, tmp_path, monkeypatch):
+    copies = weakref.WeakSet()
+    take = Spares.take
+    counts = []
+
+    def noting(spares, build, device):
+        learner = take(spares, build, device)
+        copies.add(learner.module)
+        counts.append(len(copies))
+        return learner
+
+    monkeypatch.setattr(Spares, "take", noting)
+    train(job_for(tmp_path, "own_modules:Points", write_points(tmp_path, ["a"], rows=20)))
+    gc.collect()
+    assert max(counts) == 2
+    assert not copies
