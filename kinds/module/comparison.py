@@ -103,6 +103,8 @@ def compare_modules(night: Night, review: Review, model: Store, score: Scorer) -
         return comparison
     history = trace_old_rows(old_rows, night.rows[task])
     evidence = TaskEvidence(history.rewritten, history.text, history.is_replaced)
+    if history.vanished:
+        evidence.history += " Items have no ids, so one whose label or input changed counts as gone."
     is_failing = task in review.fails_on_new_rows
     if champion.is_comparable:
         _add_new_items(evidence, champion, challenger, score, night.later_marks(task), is_failing=is_failing)

@@ -124,7 +124,7 @@ def test_an_edit_lets_no_rewritten_history_through(tmp_path, file, code):
     job = project(tmp_path, range(2), 200)
     write_points(tmp_path, [1], 1000, seed=1, flip=True)
     (tmp_path / file).write_text(code)
-    with pytest.raises(shardfit.InputError, match=r"(?s)version 1 stays the champion.*as they were then"):
+    with pytest.raises(shardfit.InputError, match=r"(?s)version 1 stays.*changed counts as gone.*as they were then"):
         shardfit.retrain(job)
 
 
