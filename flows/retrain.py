@@ -203,10 +203,11 @@ def _require_a_working_champion(registry: Registry, settings: Config, decision: 
     try:
         require_predictions(champion.folder, settings, f"Version {champion.version.number}, the champion,")
     except InputError as error:
-        fix = "To take one anyway, retrain once with --ignore-champion."
-        if decision.halt:
-            fix = "To take the one that waits, run `shardfit approve`."
-        raise InputError(f"{error}\nNo challenger has replaced it. {decision.reason} {fix}") from error
+        way = "run `shardfit approve`" if decision.halt else "retrain once with --ignore-champion"
+        raise InputError(
+            f"{error}\nNo challenger has replaced it. {decision.reason}\nUndo the edit, and the champion serves again. "
+            f"To take the challenger anyway, {way}."
+        ) from error
 
 
 def _result_of_challenge(registry: Registry, decision: Decision, challenger: TrainResult) -> RetrainResult:

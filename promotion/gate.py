@@ -37,6 +37,7 @@ _UNMEASURED_HARM = (
     "The module was edited too, and its loss cannot be compared with the champion's, so nothing shows that this is "
     "harmless. Retrain once without the edit first."
 )
+_SETTINGS_OR_DATA = "The data changed, and so did the settings or the code. To tell which is the cause, undo the edit."
 
 
 @dataclass(frozen=True)
@@ -77,10 +78,7 @@ def decide(comparison: Comparison, night: Circumstances, config: Config) -> Ruli
                 continue
             drift = find_drift(task, evidence, night)
             if drift is None:
-                ruling = _against_the_data(task, harm, evidence, night, losses)
-                if ruling.outcome == "rejected":
-                    ruling = replace(ruling, reason=" ".join([harm, *comparison.remarks_on_a_rejection]))
-                return replace(ruling, may_be_luck=_may_be_luck(task, evidence, night))
+                return _on_a_loss(task, harm, comparison, night, losses)
             if drift is Drift.REFUTED:
                 return Ruling("stopped", f"{harm} {REFUTATION}", losses, drift)
             if drift is Drift.UNCONFIRMED:
@@ -146,10 +144,17 @@ def _against_the_data(
     return Ruling("stopped", harm, losses)
 
 
-def _may_be_luck(task: str, evidence: TaskEvidence, night: Circumstances) -> bool:
-    """Whether nothing but the luck of training is known that could explain a loss on the old rows."""
+def _on_a_loss(
+    task: str, harm: str, comparison: Comparison, night: Circumstances, losses: Mapping[str, float]
+) -> Ruling:
+    """Rule on a loss on the old rows that no drift explains, and mark it if only the luck of training is left."""
+    evidence = comparison.evidence[task]
+    ruling = _against_the_data(task, harm, evidence, night, losses)
+    if ruling.outcome == "rejected":
+        causes = [] if night.has_same_settings else [_SETTINGS_OR_DATA]
+        ruling = replace(ruling, reason=" ".join([harm, *causes, *comparison.remarks_on_a_rejection]))
     is_data_in_doubt = evidence.is_rewritten or night.is_suspect or task in night.fails_on_new_rows
-    return night.has_same_settings and not is_data_in_doubt
+    return replace(ruling, may_be_luck=night.has_same_settings and not is_data_in_doubt)
 
 
 def _unlearnable(task: str, comparison: Comparison, night: Circumstances, config: Config) -> str | None:
@@ -339,7 +344,7 @@ def _objections(comparison: Comparison, night: Circumstances, config: Config) ->
     """Yield the reasons to reject a challenger whatever its lead, such as no skill, a missed goal or a floor."""
     gate = config.retrain
     if night.is_suspect and (not comparison.evidence or comparison.may_have_other_losses):
-        yield "Its loss cannot be compared with the champion's, so nothing shows that the file is harmless."
+        yield "The champion was not scored as it was trained, so nothing shows that the file is harmless."
     for task, found in comparison.own.items():
         if not _has_skill(comparison, task, config):
             rows = f"{found.rows:,} held-out labels"

@@ -27,8 +27,8 @@ REWRITTEN_SHARE = 0.05
 CLEAR_EVIDENCE = 3.0
 # The same weights must tie, though their sums were taken in another order.
 ROUNDING = 1e-9
-# A module's loss can come near zero, where any noise is a large share of it. A change is measured against at least
-# this share of the loss of untrained weights.
+# An error can come near zero, where any noise is a large share of it. A change is measured against at least this share
+# of the error of a constant prediction.
 LEAST_LOSS_SCALE = 0.1
 # Labels no longer follow the inputs if predictions keep less than this share of their correlation with them.
 KEPT_CORRELATION = 0.25

@@ -29,6 +29,8 @@ from shardfit.storage.models.own_module import inherit_weights, load_own_module,
 
 MOST_CHECKED_ITEMS = 20_000
 SAME_LOSS = 1e-3
+# The same float32 sums differ by less on another processor.
+_ROUNDING = 1e-5
 _COMPARED_KEYS = 8
 _LEAST_REMAINING_SHARE = 0.25
 
@@ -292,23 +294,24 @@ class ModuleChampion:
 
     @cached_property
     def _has_the_same_loss(self) -> bool | None:
-        """Whether a constant output has the same loss on each dev target under tonight's code as under the champion's.
+        """Whether fixed outputs have the same loss on some dev targets under tonight's code as under the champion's.
 
         That holds after an edit to the layers alone. It is None if those losses were not stored, or their items are
         gone, or tonight's code cannot be run on them.
         """
         with suppress(InputError):
             twin = OtherModel(self.untrained_twin, self._score, self.origin.traits, is_alike=False)
-            found = self.stored_dev_scores(twin.learner, ScoredWeights.CONSTANT, still_held_out=False)
+            found = self.stored_dev_scores(twin.learner, ScoredWeights.FIXED, still_held_out=False)
             if found is None:
                 return None
             items, stored = found
             if not (items and stored.batches):
                 return None
             twin.probe(items.items(twin.learner, self._score.copies), self.origin.batch_size)
-            now = self._score.of_constant_output(twin.learner, items, self.origin.batch_size).losses()
+            batches = self._score.on_fixed_outputs(twin.learner, items, self.origin.batch_size)
+            now = torch.cat([each["loss"] for each in batches])
             before = stored.losses()
-            return now.shape == before.shape and torch.allclose(now, before, rtol=SAME_LOSS)
+            return now.shape == before.shape and torch.allclose(now, before, rtol=_ROUNDING)
         return None
 
     def _open(self) -> ModuleLearner:

@@ -16,22 +16,25 @@ from shardfit.data.rows.old_rows import trace_old_rows
 from shardfit.kinds.module.champion import ModuleChampion
 from shardfit.kinds.module.data import Selection
 from shardfit.kinds.module.dev_comparison import add_champion
-from shardfit.kinds.module.evaluations import compare_losses, differences_in_metrics, evaluation_of, other_metrics
+from shardfit.kinds.module.evaluations import (
+    compare_losses,
+    differences_in_metrics,
+    evaluation_of,
+    least_scale,
+    other_metrics,
+)
 from shardfit.kinds.module.labels import labels_follow_inputs
 from shardfit.kinds.module.reference import KeptItems, reference_items
 from shardfit.kinds.module.scoring import Match, OtherModel, Scorer
 from shardfit.kinds.module.segments import module_breakdown
 from shardfit.kinds.protocol import Night, Review
+from shardfit.learning.metrics.tallies import Metrics
 from shardfit.learning.modules.items import Items
 from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.modules.predicting import ANSWERED_ITEMS, answers_to
 from shardfit.learning.modules.scores import Scores
 from shardfit.promotion.evidence import Comparison, Paired, TaskEvidence, UnknownRows
-from shardfit.promotion.limits import (
-    KEPT_CORRELATION,
-    LEAST_LOSS_SCALE,
-    MOST_COMPARED_ROWS,
-)
+from shardfit.promotion.limits import KEPT_CORRELATION, MOST_COMPARED_ROWS
 from shardfit.serving.addresses import trusted_address
 from shardfit.serving.module_model import ModuleAddress
 from shardfit.storage.fs.store import Store
@@ -75,10 +78,10 @@ def compare_modules(night: Night, review: Review, model: Store, score: Scorer) -
     keys = items.at(range(min(len(items), len(found.batches) * score.data.batch_size))).keys()
     write_dev_values(model, ScoredWeights.TRAINED, keys, found.batches)
     if not other_metrics(found.metrics(), score.config):
-        # These show whether a later edit has changed the loss. A step may fail on a constant output.
+        # These show whether a later edit has changed the loss. A step may fail on such outputs.
         with suppress(InputError):
-            constant = score.of_constant_output(score.untrained, dev)
-            write_dev_values(model, ScoredWeights.CONSTANT, keys, constant.batches)
+            fixed = score.on_fixed_outputs(score.untrained, dev, score.data.batch_size)
+            write_dev_values(model, ScoredWeights.FIXED, keys[: len(fixed) * score.data.batch_size], fixed)
     comparison = Comparison({task: own}, {task: own})
     if not night.champion:
         comparison.breakdowns[task] = module_breakdown(score, challenger)
@@ -91,6 +94,8 @@ def compare_modules(night: Night, review: Review, model: Store, score: Scorer) -
         comparison.reason_to_hold = _reason_to_hold(champion, found)
     # After an edit that the champion's dev loss does not vouch for, only a loss to the champion shows anything.
     comparison.may_have_other_losses = not champion.runs_as_trained
+    if champion.is_edited and not champion.runs_as_trained and champion.is_comparable:
+        comparison.remarks_on_a_rejection.append("After such an edit, a challenger has to lead.")
     in_segments = champion.with_tonights_loss.learner if champion.with_tonights_loss else None
     comparison.breakdowns[task] = module_breakdown(score, challenger, in_segments, match)
     old_rows = night.champion.tasks[task].rows
@@ -110,11 +115,12 @@ def compare_modules(night: Night, review: Review, model: Store, score: Scorer) -
         _add_new_items(evidence, champion, challenger, score, night.later_marks(task), is_failing=is_failing)
     evidence.may_hide_harm = champion.is_loss_in_doubt
     if on_old:
-        evidence.old = compare_losses(on_old.base, on_old.ours, on_old.theirs)
+        without_inputs = score.without_inputs(challenger)
+        evidence.old = compare_losses(on_old.base, on_old.ours, on_old.theirs, without_inputs)
         if match and match.rest and evidence.unknown is UnknownRows.LEARNT:
             evidence.old_and_unknown = _with_unknown_items(on_old, match, challenger)
         if champion.is_edited and not champion.runs_as_trained:
-            _add_other_metrics(evidence, on_old, score.config)
+            _add_other_metrics(evidence, on_old, without_inputs, score.config)
     comparison.evidence[task] = evidence
     return comparison
 
@@ -123,12 +129,12 @@ def _reason_to_hold(champion: ModuleChampion, found: Scores) -> str:
     """Say that an edit has left no score by which to compare the champion with the challenger, which has `found`."""
     return (
         f"Since {champion.edit}, its dev loss of {figure(found.loss)} may not measure what the champion's "
-        f"{figure(champion.dev['loss'])} did, and they share no other metric. Check the model before you approve it. "
-        "If step also returns a metric, such as accuracy or mae, later edits are judged by that."
+        f"{figure(champion.dev['loss'])} did, and they share no other metric. Once both models' steps return one, such "
+        "as accuracy or mae, edits are judged by that."
     )
 
 
-def _add_other_metrics(evidence: TaskEvidence, old: _OnOldItems, config: Config) -> None:
+def _add_other_metrics(evidence: TaskEvidence, old: _OnOldItems, without_inputs: Metrics, config: Config) -> None:
     """Let the challenger's worst result on the `old` items count, after an edit that may have changed the loss.
 
     That is among the module's other metrics, and the loss if the champion can be scored with tonight's. The worst is
@@ -136,14 +142,15 @@ def _add_other_metrics(evidence: TaskEvidence, old: _OnOldItems, config: Config)
     """
     if evidence.old is None:
         return
-    differences = list(differences_in_metrics(old.base, old.ours, old.as_trained, config.training.directions))
+    directions = config.training.directions
+    differences = list(differences_in_metrics(old.base, old.ours, old.as_trained, without_inputs, directions))
     if not differences:
         return
     evidence.may_hide_harm = False
     rescored = old.with_tonights_loss
     if rescored and rescored.is_finite:
-        differences += differences_in_metrics(old.base, old.ours, rescored, config.training.directions)
-        if losses := compare_losses(old.base, old.ours, rescored):
+        differences += differences_in_metrics(old.base, old.ours, rescored, without_inputs, directions)
+        if losses := compare_losses(old.base, old.ours, rescored, without_inputs):
             differences.append(losses.difference)
     worst = max(differences, key=lambda each: each.change - each.error)
     evidence.old = replace(evidence.old, difference=worst)
@@ -230,7 +237,9 @@ def _with_unknown_items(old: _OnOldItems, on_dev: Match, challenger: ModuleLearn
     most = math.ceil(old.items * (on_dev.count - taken) / taken)
     untrained = score(score.untrained, on_dev.rest, most=most)
     ours = score(challenger, on_dev.rest, most=most)
-    return compare_losses(old.base + untrained, old.ours + ours, old.theirs + untrained)
+    return compare_losses(
+        old.base + untrained, old.ours + ours, old.theirs + untrained, score.without_inputs(challenger)
+    )
 
 
 def _match_new_items(champion: ModuleChampion, score: Scorer, marks: Array) -> Match | None:
@@ -256,8 +265,9 @@ def _on_new_items(
     base = new.scores_of(new.score.untrained)
     ours = new.scores_of(challenger)
     theirs = new.all_scores()
-    paired = compare_losses(base, ours, theirs)
-    is_unlearnt = _has_a_far_higher_loss(champion, ours, base)
+    without_inputs = new.score.without_inputs(challenger)
+    paired = compare_losses(base, ours, theirs, without_inputs)
+    is_unlearnt = _has_a_far_higher_loss(champion, ours, least_scale(base, without_inputs))
     if is_failing:
         is_unlearnt |= min(base.loss, theirs.loss) - ours.loss < KEPT_CORRELATION * champion.lead(base)
     if paired and is_unlearnt:
@@ -265,14 +275,14 @@ def _on_new_items(
     return paired
 
 
-def _has_a_far_higher_loss(champion: ModuleChampion, ours: Scores, base: Scores) -> bool:
+def _has_a_far_higher_loss(champion: ModuleChampion, ours: Scores, least: float) -> bool:
     """Whether the challenger's loss (`ours`) is over twice the champion's dev loss, and not by mere noise near zero.
 
-    The rise must also exceed a small share of the loss of untrained weights, `base`. Merely beating those would show
-    little: a language model does so on any text, by learning how common words are.
+    The rise must also exceed `least`. Merely beating untrained weights would show little: a language model does so on
+    any text, by learning how common words are.
     """
     dev_loss = champion.dev["loss"]
-    return ours.loss - dev_loss > max(abs(dev_loss), LEAST_LOSS_SCALE * abs(base.loss))
+    return ours.loss - dev_loss > max(abs(dev_loss), least)
 
 
 def _unknown_rows(champion: ModuleChampion, challenger: ModuleLearner, new: Match) -> UnknownRows:
@@ -288,7 +298,8 @@ def _unknown_rows(champion: ModuleChampion, challenger: ModuleLearner, new: Matc
 
 def _how_learnt(champion: ModuleChampion, challenger: ModuleLearner, items: Selection, score: Scorer) -> UnknownRows:
     """Tell whether the challenger has learnt these items, has not, or cannot since their labels are random."""
-    if not _has_a_far_higher_loss(champion, score(challenger, items), score(score.untrained, items)):
+    least = least_scale(score(score.untrained, items), score.without_inputs(challenger))
+    if not _has_a_far_higher_loss(champion, score(challenger, items), least):
         return UnknownRows.LEARNT
     # A high loss does not tell labels that are hard or rare from those that are wrong.
     sample = items.items(challenger, score.copies).sample(MOST_COMPARED_ROWS).shuffled()

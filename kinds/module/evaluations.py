@@ -9,6 +9,7 @@ from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError
 from shardfit.learning.metrics.differences import Difference
 from shardfit.learning.metrics.evaluation import TaskEvaluation
+from shardfit.learning.metrics.tallies import Metrics
 from shardfit.learning.modules.items import ScoredBatch
 from shardfit.learning.modules.scores import FEWEST_MEASUREMENTS, Scores
 from shardfit.learning.modules.values import ValueTally
@@ -51,18 +52,29 @@ def other_metrics(names: Iterable[str], config: Config) -> list[str]:
     return [name for name in others if has_direction(name, config.training.directions)]
 
 
-def compare_losses(base: Scores, ours: Scores, theirs: Scores) -> Paired | None:
+def least_scale(base: Scores, without_inputs: Metrics) -> float:
+    """Give the least loss of which a change is measured as a share, since near zero any noise is a large one.
+
+    It is a small share of the loss of a model that ignores the inputs: untrained weights (`base`), or one that knows
+    the targets. Where those are far from zero, the untrained loss alone would make any change look small.
+    """
+    return LEAST_LOSS_SCALE * min(abs(base.loss), abs(without_inputs.get("loss", math.inf)))
+
+
+def compare_losses(base: Scores, ours: Scores, theirs: Scores, without_inputs: Metrics) -> Paired | None:
     """Compare the challenger's losses (`ours`) with the champion's, or return None if there are too few.
 
-    `base` has those of untrained weights.
+    `base` has those of untrained weights, and `without_inputs` the scores of a model that knows only the targets.
     """
-    difference = _difference(base, ours, theirs)
+    difference = _difference(ours, theirs, least_scale(base, without_inputs))
     if difference is None:
         return None
     return Paired(difference, evaluation_of(ours, base), evaluation_of(theirs, base))
 
 
-def differences_in_metrics(base: Scores, ours: Scores, theirs: Scores, directions: Directions) -> Iterator[Difference]:
+def differences_in_metrics(
+    base: Scores, ours: Scores, theirs: Scores, without_inputs: Metrics, directions: Directions
+) -> Iterator[Difference]:
     """Compare the challenger (`ours`) with the champion in each metric but the loss that their steps both return.
 
     `base` has the scores of untrained weights. A metric is left out if nothing says which way is better, or if higher
@@ -75,7 +87,11 @@ def differences_in_metrics(base: Scores, ours: Scores, theirs: Scores, direction
         is_an_error = is_lower_better(name, directions)
         if not is_an_error and any(each.metrics()[name] > _PERFECT_SCORE for each in every):
             continue
-        difference = _difference(*(_with_errors_as_losses(each, name, is_an_error=is_an_error) for each in every))
+        untrained, own, others = (_with_errors_as_losses(each, name, is_an_error=is_an_error) for each in every)
+        constant = {}
+        if name in without_inputs:
+            constant["loss"] = without_inputs[name] if is_an_error else _PERFECT_SCORE - without_inputs[name]
+        difference = _difference(own, others, least_scale(untrained, constant))
         if difference and math.isfinite(difference.change):
             yield difference
 
@@ -89,10 +105,10 @@ def _with_errors_as_losses(scores: Scores, metric: str, *, is_an_error: bool) ->
     return replace(Scores.gathered(batches), measurements={"loss": scores.measurements[metric]})
 
 
-def _difference(base: Scores, ours: Scores, theirs: Scores) -> Difference | None:
+def _difference(ours: Scores, theirs: Scores, least: float) -> Difference | None:
     """Measure by how much the challenger's loss (`ours`) is above the champion's. Return None if they are too few.
 
-    The loss of untrained weights, `base`, sets the scale if the champion's is near zero.
+    The change is a share of the champion's loss, or of `least` if that is larger.
     """
     count = min(FOLDS, ours.independent_losses, theirs.independent_losses)
     if min(ours.rows, theirs.rows) < FEWEST_COMPARED_ROWS or count < FEWEST_MEASUREMENTS:
@@ -102,4 +118,4 @@ def _difference(base: Scores, ours: Scores, theirs: Scores) -> Difference | None
     others = []
     for (total, their_weight), (_, weight) in zip(theirs.folds(count), own, strict=True):
         others.append((total * weight / their_weight, weight))
-    return Difference.of(ours.rows, own, others, LEAST_LOSS_SCALE * abs(base.loss))
+    return Difference.of(ours.rows, own, others, least)

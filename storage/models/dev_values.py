@@ -21,8 +21,8 @@ class ScoredWeights(StrEnum):
     """The weights that a module had for its stored values. Each kind has files of its own name."""
 
     TRAINED = "dev"
-    # Weights that ignore the inputs, which show only how the loss is defined.
-    CONSTANT = "constant"
+    # Weights that give fixed outputs, and so show only how the loss is defined.
+    FIXED = "fixed"
 
 
 class _DevValuesIndex(Record):

@@ -1,4 +1,4 @@
-"""A constant output tells losses apart, whatever the layers."""
+"""Outputs that are the same for every item, whatever the layers."""
 
 from functools import partial
 from itertools import combinations
@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from shardfit.learning.modules.constant_output import constant_output
+from shardfit.learning.modules.constant_output import OUTPUT_SCALES, average_output, fixed_output
 
 INPUTS = torch.randn(12, 4, generator=torch.Generator().manual_seed(0))
 LABELS = torch.arange(12) % 2
@@ -18,11 +18,23 @@ def deep(outputs):
     return nn.Sequential(nn.Linear(4, 9), nn.BatchNorm1d(9), nn.GELU(), nn.LayerNorm(9), nn.Linear(9, outputs)).eval()
 
 
+def on_fixed_outputs(network, loss, targets):
+    values = []
+    for scale in OUTPUT_SCALES:
+        with fixed_output(network, scale):
+            values.append(loss(network(INPUTS), targets, reduction="none"))
+    return torch.cat(values)
+
+
+def dearer_if_too_high(outputs, targets, reduction):
+    return torch.where(outputs > targets, 3, 1) * functional.mse_loss(outputs, targets, reduction=reduction)
+
+
 def test_any_layers_give_the_same_output_and_get_their_weights_back():
     network = deep(3)
     shallow = nn.Linear(4, 3)
     before = network(INPUTS)
-    with constant_output(network), constant_output(shallow):
+    with fixed_output(network, 1), fixed_output(shallow, 1):
         assert torch.equal(network(INPUTS), shallow(-INPUTS))
     assert torch.equal(network(INPUTS), before)
 
@@ -40,6 +52,7 @@ def test_any_layers_give_the_same_output_and_get_their_weights_back():
                 functional.binary_cross_entropy_with_logits,
             ],
         ),
+        (1, LABELS[:, None] + 9000.0, [functional.mse_loss, dearer_if_too_high]),
         (
             2,
             LABELS,
@@ -51,11 +64,26 @@ def test_any_layers_give_the_same_output_and_get_their_weights_back():
             ],
         ),
     ],
-    ids=["one output", "classes"],
+    ids=["one output", "large targets", "classes"],
 )
 def test_common_losses_differ_on_it(outputs, targets, losses):
     network = deep(outputs)
-    with constant_output(network):
-        values = [loss(network(INPUTS), targets, reduction="none") for loss in losses]
+    values = [on_fixed_outputs(network, loss, targets) for loss in losses]
     for first, second in combinations(values, 2):
         assert not torch.allclose(first, second, rtol=0.01)
+
+
+def test_a_penalty_still_sees_the_true_weights():
+    network = deep(1)
+    before = network[0].weight.clone()
+    with fixed_output(network, 1):
+        network(INPUTS)
+        assert torch.equal(network[0].weight, before)
+
+
+def test_the_average_output_of_a_linear_model_is_its_mean_prediction():
+    network = nn.Sequential(nn.Linear(4, 3), nn.Linear(3, 1))
+    predictions = network(INPUTS)
+    with average_output(network):
+        torch.testing.assert_close(network(INPUTS), predictions.mean().expand(12, 1))
+    assert torch.equal(network(INPUTS), predictions)

@@ -260,8 +260,9 @@ def test_stored_dev_values_count_on_the_items_that_are_left_and_a_rollback_works
     torch.testing.assert_close(stored.sort().values, losses().sort().values)
     monkeypatch.setattr(Items, "scored", lambda *given: calls.append(len(given[0])) or scored(*given))
     assert shardfit.retrain(config, ["training.max_epochs=2"]).version == 2
-    # Two epochs, and then the challenger, the champion and untrained weights, on the dev and on the reference rows.
-    assert calls.count(48) == 2 + 3 + 3
+    # Two epochs, and then the challenger, the champion and untrained weights, on the dev and on the reference rows, and
+    # the challenger's mean output.
+    assert calls.count(48) == 2 + 3 + 3 + 1
     assert not shardfit.load(config).predict(files).equals(before) and cli("rollback", config)[0] == 0
     assert shardfit.load(config).predict(files).equals(before)
     np.save(tmp_path / "dev/far/b.npy", np.load(tmp_path / "dev/far/b.npy")[1:])

@@ -85,10 +85,12 @@ def test_so_does_one_of_type_torch(tmp_path, monkeypatch, version):
 def test_a_stored_champion_of_type_torch_is_judged_by_its_dev_values(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(STORED / "v2", tmp_path / "copy"))
     source = Path("stored_net.py")
+    source.write_text(source.read_text() + "\nUNUSED = 1\n")
+    assert "as it is now, which repeats its dev loss" in shardfit.retrain("torch.yaml", ["retrain.margin=9"]).reason
     source.write_text(source.read_text().replace("(4, 2)", "(4, 3)"))
     with pytest.raises(shardfit.InputError, match="Version 1, the champion, cannot predict") as failure:
         shardfit.retrain("torch.yaml")
-    assert failure.match("paired standard error.*stored dev scores count, on the same items")
+    assert failure.match(r"(?s)they share no other metric.*Undo the edit.*shardfit approve")
 
 
 @pytest.mark.parametrize(
