@@ -68,24 +68,18 @@ def compare_modules(night: Night, review: Review, model: Store, score: Scorer) -
     trained = OtherModel(lambda: address.open().learner, score, score.data.record.traits, is_alike=True)
     challenger = trained.learner
     dev = score.data.selection("dev")
-    base = score(score.untrained, dev)
     found = score(challenger, dev)
-    own = evaluation_of(found, base)
+    own = evaluation_of(found, score(score.untrained, dev))
     items = dev.items(challenger, score.copies).shuffled()
     if challenger.method("predict"):
         tried = items.spread(min(ANSWERED_ITEMS, score.data.batch_size))
         answers_to(challenger, tried.load(range(len(tried)), 0))
-    keys = items.at(range(min(len(items), len(found.batches) * score.data.batch_size))).keys()
-    write_dev_values(model, ScoredWeights.TRAINED, keys, found.batches)
-    if not other_metrics(found.metrics(), score.config):
-        # These show whether a later edit has changed the loss. A step may fail on such outputs.
-        with suppress(InputError):
-            fixed = score.on_fixed_outputs(score.untrained, dev, score.data.batch_size)
-            write_dev_values(model, ScoredWeights.FIXED, keys[: len(fixed) * score.data.batch_size], fixed)
+    _store_dev_values(model, items, found, score)
     comparison = Comparison({task: own}, {task: own})
     if not night.champion:
         comparison.breakdowns[task] = module_breakdown(score, challenger)
         return comparison
+
     champion = ModuleChampion(night, score)
     match = None
     if champion.is_comparable:
@@ -94,35 +88,63 @@ def compare_modules(night: Night, review: Review, model: Store, score: Scorer) -
         comparison.reason_to_hold = _reason_to_hold(champion, found)
     # After an edit that the champion's dev loss does not vouch for, only a loss to the champion shows anything.
     comparison.may_have_other_losses = not champion.runs_as_trained
-    if champion.is_edited and not champion.runs_as_trained and champion.is_comparable:
-        comparison.remarks_on_a_rejection.append("After such an edit, a challenger has to lead.")
     in_segments = champion.with_tonights_loss.learner if champion.with_tonights_loss else None
     comparison.breakdowns[task] = module_breakdown(score, challenger, in_segments, match)
+    if evidence := _evidence(night, review, champion, trained, match, score):
+        comparison.evidence[task] = evidence
+    return comparison
+
+
+def _store_dev_values(model: Store, items: Items, found: Scores, score: Scorer) -> None:
+    """Write the challenger's values on the dev `items`, which it `found`, to its folder.
+
+    If it has only a loss, add that of some fixed outputs, which shows whether a later edit has changed the loss.
+    """
+    size = score.data.batch_size
+    keys = items.at(range(min(len(items), len(found.batches) * size))).keys()
+    write_dev_values(model, ScoredWeights.TRAINED, keys, found.batches)
+    if other_metrics(found.metrics(), score.config):
+        return
+    # A step may fail on such outputs.
+    with suppress(InputError):
+        fixed = score.on_fixed_outputs(score.untrained, score.data.selection("dev"), size)
+        write_dev_values(model, ScoredWeights.FIXED, keys[: len(fixed) * size], fixed)
+
+
+def _evidence(
+    night: Night, review: Review, champion: ModuleChampion, trained: OtherModel, on_dev: Match | None, score: Scorer
+) -> TaskEvidence | None:
+    """Compare the challenger, `trained`, with the champion on its held-out items and on the new ones.
+
+    `on_dev` tells which dev items the champion can take. Return None if its rows are not known, or if it cannot be
+    scored though nothing was edited.
+    """
+    assert night.champion is not None
+    (task,) = night.rows
+    challenger = trained.learner
     old_rows = night.champion.tasks[task].rows
     if not (old_rows and champion.rows.index.changes):
-        return comparison
-
+        return None
     with reference_items(old_rows, champion.origin.traits) as kept:
         on_old = _on_old_items(kept, champion, trained, score) if kept else None
     if not (champion.rival or on_old or champion.is_edited):
-        return comparison
+        return None
     history = trace_old_rows(old_rows, night.rows[task])
     evidence = TaskEvidence(history.rewritten, history.text, history.is_replaced)
     if history.vanished:
         evidence.history += " Items have no ids, so one whose label or input changed counts as gone."
-    is_failing = task in review.fails_on_new_rows
-    if champion.is_comparable:
-        _add_new_items(evidence, champion, challenger, score, night.later_marks(task), is_failing=is_failing)
     evidence.may_hide_harm = champion.is_loss_in_doubt
+    if champion.is_comparable:
+        is_failing = task in review.fails_on_new_rows
+        _add_new_items(evidence, champion, challenger, score, night.later_marks(task), is_failing=is_failing)
     if on_old:
         without_inputs = score.without_inputs(challenger)
         evidence.old = compare_losses(on_old.base, on_old.ours, on_old.theirs, without_inputs)
-        if match and match.rest and evidence.unknown is UnknownRows.LEARNT:
-            evidence.old_and_unknown = _with_unknown_items(on_old, match, challenger)
+        if on_dev and on_dev.rest and evidence.unknown is UnknownRows.LEARNT:
+            evidence.old_and_unknown = _with_unknown_items(on_old, on_dev, challenger)
         if champion.is_edited and not champion.runs_as_trained:
             _add_other_metrics(evidence, on_old, without_inputs, score.config)
-    comparison.evidence[task] = evidence
-    return comparison
+    return evidence
 
 
 def _reason_to_hold(champion: ModuleChampion, found: Scores) -> str:
