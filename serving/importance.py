@@ -77,6 +77,7 @@ class _ShuffleScorer:
     """
 
     def __init__(self, network: Network, task: str, rows: pa.Table, metric: str) -> None:
+        """Encode the rows' targets, texts and other columns once, so that each shuffle only has to be scored."""
         schema = network.tasks[task]
         assert isinstance(schema.features, Features)
         self._network = network.eval()

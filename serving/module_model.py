@@ -154,6 +154,7 @@ class ModuleModel(Model):
     def __init__(
         self, address: ModuleAddress, stored: StoredModel, learner: ModuleLearner, edits: Sequence[str], warn: Warn
     ) -> None:
+        """Wrap a loaded module, with a warning for each of the `edits` to its code or files since it was trained."""
         self._address = address
         self._stored = stored
         self.learner = learner

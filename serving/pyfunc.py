@@ -38,6 +38,7 @@ class PyfuncModel:
     """
 
     def __init__(self, data: Path) -> None:
+        """Load the model from the folder that MLflow unpacked, with any of the user's code that lies beside it."""
         refuse_old_mlflow()
         folder = Store(str(data.absolute() / "model"))
         stored = read_description(folder)

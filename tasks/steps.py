@@ -48,6 +48,8 @@ class Step(Generic[Job, Result]):
     """
 
     def __init__(self, name: str, work: Work[Job, Result], effort: Effort[Result] | None = lambda _: 0.0) -> None:
+        """Wrap `work`, which runs on a worker. `effort` tells from a result how much work it was, for deadlines."""
+
         def run(assignment: _Assignment[Job]) -> Result:
             """Hand the job to its engine. This is the body of the Prefect task."""
             return assignment.engine.run(work, assignment.job, assignment.worker, effort)

@@ -59,6 +59,7 @@ class FeedForward:
     """
 
     def __init__(self, module: ModuleSource, choices: Choices) -> None:
+        """Copy or build the module, check it and its loss, and give it the first weights that the `choices` name."""
         if not callable(module):
             raise InputError(f"The module is a {type(module).__name__}. Give a torch.nn.Module, or a function for one.")
         config = choices.config()

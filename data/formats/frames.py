@@ -19,6 +19,7 @@ class FrameTable:
     """A reader of a frame's `wanted` columns, which may be levels of its index. The others may hold anything."""
 
     def __init__(self, frame: pd.DataFrame, wanted: Sequence[str], read: ReadConfig, sums: Sums = "none") -> None:
+        """Match the `wanted` names with the frame's columns, after making columns of any wanted levels of its index."""
         if not isinstance(frame, pd.DataFrame):
             raise InputError(f"Expected a pandas DataFrame, not {type(frame).__name__}. Wrap it in pd.DataFrame.")
         absent = set(map(folded, wanted)) - {folded(str(name)) for name in frame.columns}

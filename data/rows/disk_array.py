@@ -25,6 +25,7 @@ class DiskArray:
     """A NumPy array of zeros that lies in a nameless scratch file if it is long. Indexing it gives a copy."""
 
     def __init__(self, rows: int, kind: DTypeLike, width: int | None = None) -> None:
+        """Make so many `rows` of zeros: in memory if they fit one window, and else in a mapped scratch file."""
         values_per_row = width or 1
         self._window = max(WINDOW // values_per_row, 1)
         self._map: mmap.mmap | None = None
@@ -166,6 +167,7 @@ def buckets(*arrays: DiskArray) -> Iterator[list[tuple[Places, Array]]]:
     count = max(math.ceil(longest / WINDOW), 1)
 
     def part_of(array: DiskArray, number: int) -> tuple[Places, Array]:
+        """Collect the places and the hashes of an array that fall into the part with this number."""
         places = []
         hashes = []
         for span in array.spans():

@@ -141,6 +141,7 @@ def keeping_every_class(labels: Callable[[], Iterable[pa.ChunkedArray]]) -> Hold
             start += len(target)
 
     def correct(is_held: DiskArray, units: HoldoutUnits) -> DiskArray:
+        """Return the flags `is_held`, less the groups of rows that have a class with no training row."""
         trained = LevelCounts()
         held = LevelCounts()
         for span, found, rows in by_row():

@@ -42,6 +42,7 @@ class Snapshots:
     """
 
     def __init__(self, config: Config, flow: str | None, tell: Tell = _LOG.info, warn: Tell = _LOG.warning) -> None:
+        """Find the folder of the snapshots. A named `flow` can resume from those that it pinned on an earlier try."""
         self._config = config
         self._queries = config.queries()
         self._tell = tell

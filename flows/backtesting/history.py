@@ -67,6 +67,7 @@ class _ByFile:
     """A night for each file. A task with one file has it on every night, and is not scored."""
 
     def __init__(self, arrivals: Mapping[str, ArrivalOrder], delay: Span | None) -> None:
+        """List in `steps` the files after which to retrain: not the last, nor those whose labels are `delay` late."""
         if delay and not delay.amount.is_integer():
             raise InputError(f"{delay}. Give a whole number of files, or a length of time such as 30d.")
         self._arrivals = arrivals
@@ -130,6 +131,11 @@ class _ByTime:
     """A night at the end of each period that has rows. Periods of dates start at the first row's midnight."""
 
     def __init__(self, rows: Mapping[str, TimedRows], every: Span, delay: Span | None) -> None:
+        """Cut the rows' times into periods of length `every`, and list in `steps` those that end with a retrain.
+
+        A row's label comes `delay` after its time, and each task needs a labelled row. The last period has no retrain,
+        since no rows follow to score it on.
+        """
         for name, each in rows.items():
             for span in filter(None, [every, delay]):
                 each.require_unit_of(span, name)

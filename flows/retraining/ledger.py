@@ -155,7 +155,11 @@ class Ledger:
         return held is not None and any(each.refutes_drift for each in decisions) and self._has_rows_of(held)
 
     def note_rows(self, recipe: Recipe, champion: Champion | None) -> None:
-        """Say how tonight's rows differ from the champion's, and refuse them if none can judge a challenger."""
+        """Say how tonight's rows differ from the champion's, and refuse them if none can judge a challenger.
+
+        `champion` is tonight's judge, which after a repair is an ancestor of `self.champion`. A task has no `changes`
+        only if the judge's rows are unknown.
+        """
         indexes = {task: rows.index() for task, rows in recipe.rows.items()}
         self._traces.findings = ()
         self._traces.rows = {task: rows.name for task, rows in recipe.rows.items()}

@@ -86,6 +86,7 @@ class _AppriseRecipient:
     """The service whose Apprise URL is in an environment variable."""
 
     def __init__(self, variable: str) -> None:
+        """Read the service's URL from the environment, and refuse one that is missing or unknown to Apprise."""
         # Importing it takes time that other runs should not spend.
         from apprise import Apprise
 

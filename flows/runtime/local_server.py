@@ -29,6 +29,7 @@ class LocalServer:
     """
 
     def __init__(self, listener: socket.socket, home: str, password: str, *, lasting: bool = False) -> None:
+        """Start a thread that keeps a server running on the socket `listener`, with its database in `home`."""
         self._listener = listener
         self._arguments = [home, "--lasting"] if lasting else [home]
         self._password = password

@@ -37,6 +37,7 @@ class _Epochs:
     """
 
     def __init__(self, engine: Engine, spec: RunSpec, run: Run, on_epoch: Callable[[Run], None]) -> None:
+        """Choose how rounds are trained under the run's sync mode, and whether one may start before the last commit."""
         self._engine = engine
         self._spec = spec
         self._run = run

@@ -116,6 +116,7 @@ class _Judge:
         rows: KeyedRows,
         network_in: Callable[[Store], Network],
     ) -> None:
+        """Load both models twice with `network_in`: as picked on the dev rows, and as they would serve."""
         self._task = task
         self._old = champion.tasks[task]
         self._files = files

@@ -47,6 +47,7 @@ class Corpus:
     def __init__(
         self, config: Config, files: TaskFiles, inherited: TaskSchema | None, champions_ids: Sequence[str] = ()
     ) -> None:
+        """Lay the task's columns out, and list those that may be ids. A warm start has `inherited` features."""
         self._config = config
         self._files = files
         self._inherited = inherited.features if inherited else None

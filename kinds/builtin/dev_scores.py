@@ -53,6 +53,7 @@ class DevRows:
     """Scores models on the rows that have a mark: all dev rows, or those that neither model has trained on."""
 
     def __init__(self, rows: KeyedRows, files: TaskFiles, mark: RowMark, segments: Sequence[str]) -> None:
+        """Find the split that holds the dev rows, cut the marked ones into folds, and read their `segments`."""
         self._rows = rows
         self._files = files
         self._mark = mark

@@ -158,6 +158,10 @@ class _Reviewer:
         converted: TableSpill,
         device: torch.device | None,
     ) -> None:
+        """Gather the champion's profile and row count, and load its network if there is a `device` to score on.
+
+        The count includes rows that it had but did not train on, since they were too old or learnt by an ancestor.
+        """
         self._champion = champion
         self._old = champion.tasks[task]
         self._profile = champion.profiles()[task]

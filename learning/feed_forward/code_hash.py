@@ -40,6 +40,7 @@ class CodeHash:
     """A hash of some objects and all that they refer to. `parameters` has the ids of the parameters among those."""
 
     def __init__(self, *things: object) -> None:
+        """Hash the objects and what they refer to, depth first, so that the order is always the same."""
         self._hash = hashlib.sha256()
         self.parameters = set[int]()
         # It holds each object, so that no other takes its id.

@@ -183,6 +183,7 @@ class PretrainedEncoder(nn.Module):
     """A transformer that gives each token the state of its first piece."""
 
     def __init__(self, features: SubwordFeatures, config: EncoderConfig) -> None:
+        """Build the transformer from its stored architecture, without its weights, and freeze what `config` says."""
         super().__init__()
         transformers = _transformers()
         architecture = transformers.AutoConfig.for_model(**features.architecture)

@@ -111,6 +111,7 @@ class RecurrentEncoder(nn.Module):
     """A stack of bidirectional RNNs over word, character and position features, with a state for each token."""
 
     def __init__(self, tasks: Mapping[str, WordFeatures], config: EncoderConfig, dropout: float) -> None:
+        """Build the embeddings and the RNNs. Pretrained word vectors start as frozen zeros, to be loaded later."""
         super().__init__()
         self._repeated_words = {task: features.repeated_words for task, features in tasks.items()}
         self.highway = config.highway

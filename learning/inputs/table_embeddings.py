@@ -25,6 +25,7 @@ class NumberEmbeddings(nn.Module):
     last_bins: Tensor
 
     def __init__(self, columns: Sequence[NumberColumn], size: int) -> None:
+        """Draw each function's rise over each bin, with less spread for a column of many bins."""
         super().__init__()
         counts = torch.tensor([float(len(column.bin_means)) for column in columns])
         means = nn.utils.rnn.pad_sequence([torch.tensor(column.bin_means) for column in columns], batch_first=True)
@@ -50,6 +51,7 @@ class MemberInput(nn.Module):
     """Smoothly clipped numbers beside each member's own embeddings, with a learned scale for each input."""
 
     def __init__(self, features: Features, embedding_size: int, members: int) -> None:
+        """Build embeddings of the binned numbers and the categories, wide enough for all `members` side by side."""
         super().__init__()
         binned = [column for column in features.numbers if column.edges]
         categories = features.categories

@@ -99,6 +99,10 @@ class FeatureFitter:
         times: Collection[str] = (),
         unbinned: Collection[str] = (),
     ) -> None:
+        """Choose how many bins each number gets, and what share of the table's `rows` is sampled to find their edges.
+
+        Both shrink as the table widens, to bound the memory. `times` and `unbinned` name some of the `numbers`.
+        """
         self._numbers = list(numbers)
         self._times = times
         self._unbinned = unbinned

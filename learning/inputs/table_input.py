@@ -21,6 +21,7 @@ class Bins(nn.Module):
     means: Tensor
 
     def __init__(self, columns: list[NumberColumn]) -> None:
+        """Note for each bin the position of its column, its number within that column, and its mean."""
         super().__init__()
         constants = {
             "sources": [position for position, column in enumerate(columns) for _ in column.bin_means],
@@ -45,6 +46,7 @@ class Embeddings(nn.Module):
     offsets: Tensor
 
     def __init__(self, columns: Sequence[CategoryColumn], size: int, deviation: float = _EMBEDDING_DEVIATION) -> None:
+        """Make one table with a row for each level, and note in `offsets` where each column's rows start."""
         super().__init__()
         self._columns = columns
         levels = [len(column.levels) for column in columns]

@@ -62,6 +62,7 @@ class Network(Learner):
     """The built-in network, for one task or several."""
 
     def __init__(self, tasks: Mapping[str, TaskSchema], config: ModelConfig, factory: Factory | None = None) -> None:
+        """Build the shared layers and each task's own. A user's `factory` makes the heads, if there is one."""
         super().__init__()
         self.tasks = dict(tasks)
         self.config = config

@@ -124,6 +124,7 @@ class SentenceGraph(Graph):
     """The graph of a task that reads a text, or a sentence of tokens."""
 
     def __init__(self, network: Network, task: str) -> None:
+        """Wrap the network's word bag and encoder for one input at a time, and name their axes of free length."""
         super().__init__(network, task)
         shared = self.shared
         kind = self.schema.settings.kind.inputs

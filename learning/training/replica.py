@@ -52,6 +52,7 @@ class Replica:
         traced: bool = False,
         precision: Precision = "float32",
     ) -> None:
+        """Put the network in training mode, and start the counts at zero. If `traced`, each step is recorded."""
         self.network = network.train()
         self.context = context
         self.parameters = trainable(network)

@@ -19,6 +19,7 @@ class Team:
     """
 
     def __init__(self, link: Link, replicas: int, parameters: Sequence[Tensor], tables: Collection[Tensor]) -> None:
+        """Share the replicas out among the link's workers, and give each parameter an owner that steps it."""
         self.link = link
         self.replicas = replicas
         # The replicas of each worker, and of this one.

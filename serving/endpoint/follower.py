@@ -33,6 +33,7 @@ class Follower:
     """
 
     def __init__(self, locate: Locate, task: str | None = None) -> None:
+        """Start with no version, and at once look for the one that `locate` finds."""
         self._locate = locate
         self._task = task
         self.served: Served | ServedModule | None = None

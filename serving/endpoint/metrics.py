@@ -16,6 +16,7 @@ class Metrics(Collector):
     """The endpoint's counters, and the gauges that are worked out when /metrics is read."""
 
     def __init__(self, follower: Follower, backlog: Backlog) -> None:
+        """Register the counters in a registry of their own, with this object as the collector of the gauges."""
         self._follower = follower
         self._backlog = backlog
         self._registry = CollectorRegistry()

@@ -16,6 +16,7 @@ class ServedModule:
     """One version of type torch in memory, which has been tried on its device."""
 
     def __init__(self, address: ModuleAddress, version: int | None, task: str | None = None) -> None:
+        """Load the version, and refuse it if it takes no rows, lacks the `task` or fails on its device."""
         device = choose_device(address.device)
         require_rows(address)
         self._model = address.open()

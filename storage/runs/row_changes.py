@@ -20,6 +20,7 @@ class RowChanges(Record):
     columns: dict[str, int]
 
     def __str__(self) -> str:
+        """List the counts in words, with the first few columns in which rows changed."""
         changed = f"{self.changed:,} changed"
         if self.columns:
             named = [f"{listed([name])} in {count:,}" for name, count in self.columns.items()][:_MOST_NAMED_COLUMNS]
