@@ -186,7 +186,9 @@ def _harm(task: str, evidence: TaskEvidence, night: Circumstances, config: Confi
         loss = _UNMEASURED_HARM
     if loss is None:
         return None
-    return f"{evidence.history} {loss}".strip()
+    # A few changed rows are hardly the cause, so they come last.
+    sentences = [evidence.history, loss] if evidence.is_rewritten or evidence.is_replaced else [loss, evidence.history]
+    return " ".join(sentences).strip()
 
 
 def _is_within_a_negative_margin(pair: Paired | None, config: Config) -> bool:

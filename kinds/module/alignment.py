@@ -24,6 +24,8 @@ from shardfit.learning.modules.items import Items, Positions
 from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.serving.addresses import trusted_address
 from shardfit.serving.module_model import ModuleAddress
+from shardfit.storage.models.model_folder import read_description
+from shardfit.storage.models.own_module import read_built
 
 
 def aligned(
@@ -79,11 +81,17 @@ class FoundItems(FoundRows):
             assert isinstance(address, ModuleAddress)
             if address.is_built_like(self.learner.module):
                 return None
-            earlier = address.open(lambda _: None).learner
+            earlier = self._opened(address)
         except (InputError, DamageError):
             return None
         hashes = [self._hashes_by(earlier, split) for split in self.hashes]
         return item_values(np.concatenate(hashes).view(np.uint64))
+
+    def _opened(self, address: ModuleAddress) -> ModuleLearner:
+        """Open an earlier model, or if an edit has broken it, build tonight's module from what that one prepared."""
+        with suppress(InputError):
+            return address.open(lambda _: None).learner
+        return self.job.maker.build(read_built(address.folder, read_description(address.folder)))
 
     def _hashes_by(self, earlier: ModuleLearner, split: str) -> Positions:
         """Hash a split's items as the earlier model makes them. One that it cannot make keeps tonight's hash."""

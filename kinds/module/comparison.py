@@ -28,7 +28,7 @@ from shardfit.kinds.module.reference import KeptItems, reference_items
 from shardfit.kinds.module.scoring import Match, OtherModel, Scorer
 from shardfit.kinds.module.segments import module_breakdown
 from shardfit.kinds.protocol import Night, Review
-from shardfit.learning.metrics.tallies import Metrics
+from shardfit.learning.modules.constant_output import ConstantModel
 from shardfit.learning.modules.items import Items
 from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.modules.predicting import ANSWERED_ITEMS, answers_to
@@ -138,12 +138,12 @@ def _evidence(
         is_failing = task in review.fails_on_new_rows
         _add_new_items(evidence, champion, challenger, score, night.later_marks(task), is_failing=is_failing)
     if on_old:
-        without_inputs = score.without_inputs(challenger)
-        evidence.old = compare_losses(on_old.base, on_old.ours, on_old.theirs, without_inputs)
+        constant = score.constant_model(challenger)
+        evidence.old = compare_losses(on_old.base, on_old.ours, on_old.theirs, constant)
         if on_dev and on_dev.rest and evidence.unknown is UnknownRows.LEARNT:
             evidence.old_and_unknown = _with_unknown_items(on_old, on_dev, challenger)
         if champion.is_edited and not champion.runs_as_trained:
-            _add_other_metrics(evidence, on_old, without_inputs, score.config)
+            _add_other_metrics(evidence, on_old, constant, score.config)
     return evidence
 
 
@@ -156,7 +156,7 @@ def _reason_to_hold(champion: ModuleChampion, found: Scores) -> str:
     )
 
 
-def _add_other_metrics(evidence: TaskEvidence, old: _OnOldItems, without_inputs: Metrics, config: Config) -> None:
+def _add_other_metrics(evidence: TaskEvidence, old: _OnOldItems, constant: ConstantModel, config: Config) -> None:
     """Let the challenger's worst result on the `old` items count, after an edit that may have changed the loss.
 
     That is among the module's other metrics, and the loss if the champion can be scored with tonight's. The worst is
@@ -165,14 +165,14 @@ def _add_other_metrics(evidence: TaskEvidence, old: _OnOldItems, without_inputs:
     if evidence.old is None:
         return
     directions = config.training.directions
-    differences = list(differences_in_metrics(old.base, old.ours, old.as_trained, without_inputs, directions))
+    differences = list(differences_in_metrics(old.base, old.ours, old.as_trained, constant, directions))
     if not differences:
         return
     evidence.may_hide_harm = False
     rescored = old.with_tonights_loss
     if rescored and rescored.is_finite:
-        differences += differences_in_metrics(old.base, old.ours, rescored, without_inputs, directions)
-        if losses := compare_losses(old.base, old.ours, rescored, without_inputs):
+        differences += differences_in_metrics(old.base, old.ours, rescored, constant, directions)
+        if losses := compare_losses(old.base, old.ours, rescored, constant):
             differences.append(losses.difference)
     worst = max(differences, key=lambda each: each.change - each.error)
     evidence.old = replace(evidence.old, difference=worst)
@@ -260,7 +260,7 @@ def _with_unknown_items(old: _OnOldItems, on_dev: Match, challenger: ModuleLearn
     untrained = score(score.untrained, on_dev.rest, most=most)
     ours = score(challenger, on_dev.rest, most=most)
     return compare_losses(
-        old.base + untrained, old.ours + ours, old.theirs + untrained, score.without_inputs(challenger)
+        old.base + untrained, old.ours + ours, old.theirs + untrained, score.constant_model(challenger)
     )
 
 
@@ -287,9 +287,9 @@ def _on_new_items(
     base = new.scores_of(new.score.untrained)
     ours = new.scores_of(challenger)
     theirs = new.all_scores()
-    without_inputs = new.score.without_inputs(challenger)
-    paired = compare_losses(base, ours, theirs, without_inputs)
-    is_unlearnt = _has_a_far_higher_loss(champion, ours, least_scale(base, without_inputs))
+    constant = new.score.constant_model(challenger)
+    paired = compare_losses(base, ours, theirs, constant)
+    is_unlearnt = _has_a_far_higher_loss(champion, ours, least_scale(base, constant))
     if is_failing:
         is_unlearnt |= min(base.loss, theirs.loss) - ours.loss < KEPT_CORRELATION * champion.lead(base)
     if paired and is_unlearnt:
@@ -320,7 +320,7 @@ def _unknown_rows(champion: ModuleChampion, challenger: ModuleLearner, new: Matc
 
 def _how_learnt(champion: ModuleChampion, challenger: ModuleLearner, items: Selection, score: Scorer) -> UnknownRows:
     """Tell whether the challenger has learnt these items, has not, or cannot since their labels are random."""
-    least = least_scale(score(score.untrained, items), score.without_inputs(challenger))
+    least = least_scale(score(score.untrained, items), score.constant_model(challenger))
     if not _has_a_far_higher_loss(champion, score(challenger, items), least):
         return UnknownRows.LEARNT
     # A high loss does not tell labels that are hard or rare from those that are wrong.

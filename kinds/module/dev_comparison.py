@@ -33,7 +33,7 @@ def add_champion(
     if champion.is_loss_in_doubt:
         _go_by_another_metric(comparison, champion, score.config)
     if champion.is_edited and not champion.runs_as_trained:
-        comparison.remarks_on_a_rejection.append("After such an edit, a challenger has to lead.")
+        comparison.remarks_on_a_rejection.append("After such an edit, a challenger must not be behind at all.")
     metric = comparison.metric or score.config.named_metrics()["retrain.metric"]
     remarks = comparison.remarks
     reason = "No dev item is new to the champion" if champion.rival else champion.obstacle

@@ -9,7 +9,7 @@ from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError
 from shardfit.learning.metrics.differences import Difference
 from shardfit.learning.metrics.evaluation import TaskEvaluation
-from shardfit.learning.metrics.tallies import Metrics
+from shardfit.learning.modules.constant_output import ConstantModel
 from shardfit.learning.modules.items import ScoredBatch
 from shardfit.learning.modules.scores import FEWEST_MEASUREMENTS, Scores
 from shardfit.learning.modules.values import ValueTally
@@ -52,28 +52,29 @@ def other_metrics(names: Iterable[str], config: Config) -> list[str]:
     return [name for name in others if has_direction(name, config.training.directions)]
 
 
-def least_scale(base: Scores, without_inputs: Metrics) -> float:
+def least_scale(base: Scores, constant: ConstantModel) -> float:
     """Give the least loss of which a change is measured as a share, since near zero any noise is a large one.
 
-    It is a small share of the loss of a model that ignores the inputs: untrained weights (`base`), or one that knows
-    the targets. Where those are far from zero, the untrained loss alone would make any change look small.
+    It is a small share of the loss of a model that ignores the inputs: untrained weights (`base`), or a `constant`.
+    Where the targets are far from zero, the untrained loss alone would make any change look small.
     """
-    return LEAST_LOSS_SCALE * min(abs(base.loss), abs(without_inputs.get("loss", math.inf)))
+    share = LEAST_LOSS_SCALE**2 if constant.has_squared_loss else LEAST_LOSS_SCALE
+    return share * min(abs(base.loss), abs(constant.metrics.get("loss", math.inf)))
 
 
-def compare_losses(base: Scores, ours: Scores, theirs: Scores, without_inputs: Metrics) -> Paired | None:
+def compare_losses(base: Scores, ours: Scores, theirs: Scores, constant: ConstantModel) -> Paired | None:
     """Compare the challenger's losses (`ours`) with the champion's, or return None if there are too few.
 
-    `base` has those of untrained weights, and `without_inputs` the scores of a model that knows only the targets.
+    `base` has those of untrained weights.
     """
-    difference = _difference(ours, theirs, least_scale(base, without_inputs))
+    difference = _difference(ours, theirs, least_scale(base, constant))
     if difference is None:
         return None
     return Paired(difference, evaluation_of(ours, base), evaluation_of(theirs, base))
 
 
 def differences_in_metrics(
-    base: Scores, ours: Scores, theirs: Scores, without_inputs: Metrics, directions: Directions
+    base: Scores, ours: Scores, theirs: Scores, constant: ConstantModel, directions: Directions
 ) -> Iterator[Difference]:
     """Compare the challenger (`ours`) with the champion in each metric but the loss that their steps both return.
 
@@ -88,10 +89,10 @@ def differences_in_metrics(
         if not is_an_error and any(each.metrics()[name] > _PERFECT_SCORE for each in every):
             continue
         untrained, own, others = (_with_errors_as_losses(each, name, is_an_error=is_an_error) for each in every)
-        constant = {}
-        if name in without_inputs:
-            constant["loss"] = without_inputs[name] if is_an_error else _PERFECT_SCORE - without_inputs[name]
-        difference = _difference(own, others, least_scale(untrained, constant))
+        errors = {}
+        if name in constant.metrics:
+            errors["loss"] = constant.metrics[name] if is_an_error else _PERFECT_SCORE - constant.metrics[name]
+        difference = _difference(own, others, least_scale(untrained, ConstantModel(errors)))
         if difference and math.isfinite(difference.change):
             yield difference
 

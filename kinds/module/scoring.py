@@ -16,8 +16,7 @@ from shardfit.kinds.module.copies import LocalCopies
 from shardfit.kinds.module.data import ItemData, Selection
 from shardfit.kinds.module.labels import with_fewer_targets
 from shardfit.kinds.module.makers import ModuleMaker, untrained
-from shardfit.learning.metrics.tallies import Metrics
-from shardfit.learning.modules.constant_output import OUTPUT_SCALES, average_output, fixed_output
+from shardfit.learning.modules.constant_output import ConstantModel, losses_on_fixed_outputs
 from shardfit.learning.modules.items import Items, Positions, array_of, parts_of
 from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.modules.scores import Scores
@@ -27,8 +26,6 @@ from shardfit.learning.modules.values import Values
 
 # Up to this width, each column of a batch may hold ids of its own kind, as (user, item) does.
 _MOST_ID_COLUMNS = 64
-# So many batches show what a module scores on a constant output.
-_CONSTANT_BATCHES = 8
 
 
 class Scorer:
@@ -42,7 +39,7 @@ class Scorer:
         self.copies = LocalCopies(config, data.fingerprint)
         self.copies.paths(data.depends())
         self._cached_scores: WeakKeyDictionary[ModuleLearner, dict[object, Scores]] = WeakKeyDictionary()
-        self._without_inputs: WeakKeyDictionary[ModuleLearner, Metrics] = WeakKeyDictionary()
+        self._constant_models: WeakKeyDictionary[ModuleLearner, ConstantModel] = WeakKeyDictionary()
 
     @cached_property
     def untrained(self) -> ModuleLearner:
@@ -66,27 +63,14 @@ class Scorer:
     def on_fixed_outputs(self, learner: ModuleLearner, selection: Selection, batch_size: int) -> list[Values]:
         """Compute a module's losses on several fixed outputs, for each of the first batches of the selected items."""
         items = selection.items(learner, self.copies)
-        if not selection.is_ordered:
-            items = items.shuffled()
-        items = _first_batches(items, batch_size)
-        by_scale = []
-        for scale in OUTPUT_SCALES:
-            with fixed_output(learner.module, scale):
-                by_scale.append(Scores.gathered(items.scored(learner, batch_size)).batches)
-        return [{"loss": torch.cat([each["loss"] for each in batch])} for batch in zip(*by_scale, strict=True)]
+        return losses_on_fixed_outputs(learner, items if selection.is_ordered else items.shuffled(), batch_size)
 
-    def without_inputs(self, learner: ModuleLearner) -> Metrics:
-        """Estimate the dev scores of a model that knows the targets but no inputs, from a trained module's mean output.
-
-        The result is cached, and is empty if the module's step fails on such outputs.
-        """
-        if learner not in self._without_inputs:
-            self._without_inputs[learner] = {}
-            size = self.data.batch_size
-            items = _first_batches(self.data.selection("dev").items(learner, self.copies).shuffled(), size)
-            with suppress(InputError), average_output(learner.module):
-                self._without_inputs[learner] = Scores.gathered(items.scored(learner, size)).metrics()
-        return self._without_inputs[learner]
+    def constant_model(self, trained: ModuleLearner) -> ConstantModel:
+        """Estimate how a constant prediction does on the dev items. The result is cached."""
+        if trained not in self._constant_models:
+            items = self.data.selection("dev").items(trained, self.copies).shuffled()
+            self._constant_models[trained] = ConstantModel.of(trained, items, self.data.batch_size)
+        return self._constant_models[trained]
 
     def of_items(self, learner: ModuleLearner, items: Items, batch_size: int | None = None) -> Scores:
         """Score a module on items, in their order."""
@@ -243,11 +227,6 @@ class OtherModel:
             taken = [_usable_places(self.learner, items, batch) for batch in batches]
         items = items.at([place for places in taken for place in places])
         return items, self._score.of_items(self.learner, items, size)
-
-
-def _first_batches(items: Items, batch_size: int) -> Items:
-    """Select the items of the first few batches."""
-    return items.at(range(min(len(items), _CONSTANT_BATCHES * batch_size)))
 
 
 def _usable_places(learner: ModuleLearner, items: Items, places: Positions) -> list[int]:

@@ -1,14 +1,52 @@
 """Making a module give every item the same output, so that its loss shows only the targets and the loss function."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from shardfit.core.errors import InputError
+from shardfit.learning.metrics.tallies import Metrics
+from shardfit.learning.modules.items import Items
+from shardfit.learning.modules.learner import ModuleLearner
+from shardfit.learning.modules.scores import Scores
+from shardfit.learning.modules.values import Values
+
 # The large outputs lie above and below any target, where a loss may weigh the two sides differently.
-OUTPUT_SCALES = (1.0, 1e6, -1e6)
+OUTPUT_SCALES = (1.0, 1e9, -1e9)
+_MOST_BATCHES = 8
+# Doubling a large output doubles an absolute error or a cross-entropy, and makes a squared error four times as large.
+_SQUARED_GROWTH = 3
+
+
+@dataclass(frozen=True)
+class ConstantModel:
+    """The scores of a model that knows the targets but no inputs, and whether its loss is a squared error."""
+
+    metrics: Metrics
+    has_squared_loss: bool = False
+
+    @classmethod
+    def of(cls, trained: ModuleLearner, items: Items, batch_size: int) -> Self:
+        """Score a trained module's mean output on some of the items. There are no scores if its step fails on that."""
+        with suppress(InputError):
+            with average_output(trained.module):
+                metrics = _on_first_batches(trained, items, batch_size).metrics()
+            large = max(OUTPUT_SCALES)
+            first_batch = items.at(range(min(len(items), batch_size)))
+            once = _on_fixed_output(trained, first_batch, batch_size, large).loss
+            twice = _on_fixed_output(trained, first_batch, batch_size, 2 * large).loss
+            return cls(metrics, has_squared_loss=0 < _SQUARED_GROWTH * once < twice)
+        return cls({})
+
+
+def losses_on_fixed_outputs(learner: ModuleLearner, items: Items, batch_size: int) -> list[Values]:
+    """Compute a module's losses on several fixed outputs, joined for each of the first batches of the items."""
+    by_scale = [_on_fixed_output(learner, items, batch_size, scale).batches for scale in OUTPUT_SCALES]
+    return [{"loss": torch.cat([each["loss"] for each in batch])} for batch in zip(*by_scale, strict=True)]
 
 
 @contextmanager
@@ -55,6 +93,18 @@ def average_output(module: nn.Module) -> Iterator[None]:
         for layer in _layers_of(module):
             hooks.enter_context(layer.register_forward_hook(average))
         yield
+
+
+def _on_fixed_output(learner: ModuleLearner, items: Items, batch_size: int, scale: float) -> Scores:
+    """Score the first few batches of the items, with the module's output fixed at this scale."""
+    with fixed_output(learner.module, scale):
+        return _on_first_batches(learner, items, batch_size)
+
+
+def _on_first_batches(learner: ModuleLearner, items: Items, batch_size: int) -> Scores:
+    """Score the first few batches of the items."""
+    first = items.at(range(min(len(items), _MOST_BATCHES * batch_size)))
+    return Scores.gathered(first.scored(learner, batch_size))
 
 
 def _layers_of(module: nn.Module) -> Iterator[nn.Module]:

@@ -8,7 +8,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from shardfit.learning.modules.constant_output import OUTPUT_SCALES, average_output, fixed_output
+from shardfit.learning.modules.constant_output import OUTPUT_SCALES, ConstantModel, average_output, fixed_output
+from shardfit.learning.modules.items import Items
+from shardfit.learning.modules.learner import ModuleLearner
 
 INPUTS = torch.randn(12, 4, generator=torch.Generator().manual_seed(0))
 LABELS = torch.arange(12) % 2
@@ -87,3 +89,27 @@ def test_the_average_output_of_a_linear_model_is_its_mean_prediction():
     with average_output(network):
         torch.testing.assert_close(network(INPUTS), predictions.mean().expand(12, 1))
     assert torch.equal(network(INPUTS), predictions)
+
+
+class WithALoss(nn.Module):
+    def __init__(self, loss):
+        super().__init__()
+        self.layers = deep(1)
+        self.loss = loss
+
+    def step(self, batch):
+        return self.loss(self.layers(batch[0])[:, 0], batch[1], reduction="none")
+
+
+@pytest.mark.parametrize(
+    ("loss", "is_squared"),
+    [
+        (functional.mse_loss, True),
+        (functional.l1_loss, False),
+        (functional.huber_loss, False),
+        (functional.binary_cross_entropy_with_logits, False),
+    ],
+)
+def test_a_squared_loss_is_told_by_its_growth(loss, is_squared):
+    items = Items(torch.utils.data.TensorDataset(INPUTS, LABELS.float()))
+    assert ConstantModel.of(ModuleLearner(WithALoss(loss)), items, 4).has_squared_loss == is_squared

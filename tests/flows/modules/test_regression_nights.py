@@ -15,14 +15,19 @@ from torch import nn
 
 
 class Net(nn.Module):
-    def __init__(self, width=4, penalty=0.0):
+    @staticmethod
+    def prepare(files, previous):
+        return {"mean": float(np.concatenate([np.load(file) for file in files])[:, :2].mean())}
+
+    def __init__(self, prepared, width=4, penalty=0.0):
         super().__init__()
+        self.mean = prepared["mean"]
         self.layers = nn.Sequential(nn.Linear(2, width), nn.Linear(width, 1))
         self.penalty = penalty
 
     def dataset(self, files, train):
         rows = torch.from_numpy(np.concatenate([np.load(file) for file in files]))
-        return torch.utils.data.TensorDataset(rows[:, :2], rows[:, 2])
+        return torch.utils.data.TensorDataset(rows[:, :2] - self.mean, rows[:, 2])
 
     def step(self, batch):
         errors = self.layers(batch[0])[:, 0] - batch[1]
@@ -63,3 +68,13 @@ def test_a_loss_that_has_lost_its_penalty_is_not_taken_for_a_better_model(tmp_pa
     night = shardfit.retrain(job, ["tasks.main.options={width: 2, penalty: 0}"])
     assert night.decision == "held"
     assert "they share no other metric" in night.reason
+
+
+def test_rows_keep_their_keys_under_new_scaling_though_the_layers_were_edited(tmp_path):
+    job = project(tmp_path)
+    write_rows(tmp_path / "tuesday.npy", 1)
+    (tmp_path / "prices.py").write_text(SOURCE.replace("nn.Linear(width, 1)", "nn.Linear(width, 3), nn.Linear(3, 1)"))
+    night = shardfit.retrain(job, ["retrain.margin=-9"])
+    changes = night.row_changes["main"]
+    assert (changes.unchanged, changes.new, changes.vanished) == (800, 800, 0)
+    assert night.decision == "promoted"
