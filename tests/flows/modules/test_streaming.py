@@ -107,7 +107,7 @@ def test_a_second_night_counts_only_its_new_files(tmp_path, monkeypatch, count):
     names = list(FILES)
     job = streamed_job(tmp_path, str(tmp_path / "data"), {name: FILES[name] for name in names[:count]})
     job["training"]["max_epochs"] = 4
-    job["tasks"]["main"]["options"] = {"shuffles": False}
+    job["tasks"]["main"] |= {"options": {"shuffles": False}, "dev_fraction": 0.4}
     job["retrain"] = {"margin": -1}
     assert shardfit.retrain(shardfit.load_config(job)).decision == "promoted"
     (tmp_path / "data" / names[count]).write_bytes(FILES[names[count]])
