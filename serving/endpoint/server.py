@@ -42,6 +42,7 @@ class _ImpatientProtocol(HttpToolsProtocol):
         self._start_timer()
 
     def data_received(self, data: bytes | memoryview) -> None:
+        """Start the deadline by which a request must have arrived whole, unless it is running, and pass the data on."""
         # Even a blank line, which begins no request, ends Uvicorn's own timer.
         self._start_timer()
         super().data_received(data)
