@@ -1,13 +1,14 @@
 """Which files a stopped night blames, and which of them a later night may go on without."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache, cached_property
 
 from shardfit.kinds.ancestors import Champion
 from shardfit.kinds.protocol import Kind
+from shardfit.promotion.decay import has_decayed, has_decayed_as_far
 from shardfit.promotion.limits import MOST_SHOWN
-from shardfit.storage.registry.entries import Acceptance, Decision, Undecided
+from shardfit.storage.registry.entries import Acceptance, Decision, NewRows, Undecided
 from shardfit.storage.registry.file_lists import FileLists
 from shardfit.storage.registry.registry import Registry
 
@@ -37,10 +38,31 @@ class BadFiles:
             return {}
         return dict(self._arrived)
 
-    def to_leave_out(self) -> list[str]:
-        """List the files that stopped a night and are still as they were, if another file has arrived too."""
-        found = list(self._stop_of_each_file())
-        return found if len(found) < len(self._arrived) else []
+    @property
+    def blamed(self) -> list[str]:
+        """The files that stopped a night, and are still as they were."""
+        return list(self._stop_of_each_file())
+
+    @property
+    def has_other_new_files(self) -> bool:
+        """Whether a file has arrived that is not blamed, so that a night can go on without those that are."""
+        return len(self.blamed) < len(self._arrived)
+
+    def like(self, score_new_files: Callable[[], Mapping[str, NewRows]]) -> list[str]:
+        """List the blamed files on which the champion did about as badly as it does on the other new files.
+
+        `score_new_files` gives its scores on those, by task. It is called only if a stop has scores to compare with.
+        """
+        scored = cache(score_new_files)
+        alike = []
+        for name, stop in self._stop_of_each_file().items():
+            entry = self._registry.entries[stop]
+            if not isinstance(entry, Decision):
+                continue
+            earlier = {task: each for task, each in entry.champion_on_new_rows.items() if has_decayed(each)}
+            if any(task in scored() and has_decayed_as_far(scored()[task], each) for task, each in earlier.items()):
+                alike.append(name)
+        return alike
 
     def to_try_again(self) -> list[str]:
         """List the files that one earlier stop blamed, to give them another try tonight.
@@ -114,6 +136,14 @@ def left_out_sentence(names: Sequence[str]) -> str:
     """Write the sentences that name the files which a night does without, and say how to let them in."""
     advice = "Repair or remove that, or retrain once with --accept-data."
     return f"Left out, after stopping an earlier night: {shown_names(names)}. {advice}"
+
+
+def alike_sentence(names: Sequence[str]) -> str:
+    """Write the sentences that say why these blamed files are judged together with the new ones."""
+    return (
+        f"The champion does about as badly on the new rows as on {shown_names(names)}, which stopped an earlier night. "
+        "So they are judged together."
+    )
 
 
 def arrival_sentences(names: Iterable[str], left_out: Sequence[str]) -> list[str]:

@@ -25,6 +25,7 @@ from shardfit.promotion.evidence import Comparison
 from shardfit.promotion.gate import check_gate, decide
 from shardfit.promotion.segments import held_to_segments
 from shardfit.reports.trackers import Trackers
+from shardfit.storage.registry.entries import NewRows
 from shardfit.storage.runs.results import TrainResult
 from shardfit.storage.runs.run import Run
 from shardfit.tasks.engines import Engine
@@ -60,6 +61,13 @@ def judge_data(venue: Venue, kind: Kind, champion: Champion | None, *, is_suspec
     if champion and kind.config.retrain.incremental:
         return _judge_incrementally(training, champion)
     return training.from_scratch()
+
+
+def score_new_rows(venue: Venue, kind: Kind, champion: Champion) -> dict[str, NewRows]:
+    """Score the champion on each task's new rows, without training anything."""
+    kind.check_files()
+    recipe = _read(venue, with_standing_choice(kind, champion), champion)
+    return review_step(venue.engine, Night(kind, recipe.rows, champion)).on_new_rows
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,18 @@
 """What a night tries before it stops: whether the data is a repair, and whether it can do without a bad file."""
 
-from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from shardfit.core.errors import InputError
 from shardfit.data.rows.old_rows import trace_old_rows
-from shardfit.flows.retraining.bad_files import BadFiles, left_out_sentence
+from shardfit.flows.retraining.bad_files import BadFiles, alike_sentence, left_out_sentence
 from shardfit.flows.retraining.judgement import Judgement
-from shardfit.flows.retraining.night import Venue, judge_data
+from shardfit.flows.retraining.night import Venue, judge_data, score_new_rows
 from shardfit.flows.retraining.stops import BrokenDataError
 from shardfit.flows.runtime.progress import Notice, Status, announce
 from shardfit.flows.training.recipe import Recipe
 from shardfit.kinds.ancestors import Champion
 from shardfit.kinds.protocol import Kind
-from shardfit.promotion.drift import Drift
 from shardfit.promotion.limits import CLEAR_ERRORS, CLEAR_LOSS, REWRITTEN_SHARE
 from shardfit.storage.models.model_folder import write_profiles
 from shardfit.storage.registry.entries import Decision
@@ -46,24 +45,41 @@ def run_night(venue: Venue, kind: Kind) -> tuple[Decision, Judgement]:
 def _judge_night(venue: Venue, kind: Kind) -> Judgement:
     """Train and judge tonight's challenger, without the files that stopped earlier nights if need be.
 
-    The files of one earlier stop get another try first. If that does not pass the gate, all blamed files are left out.
-    If the gate then stops the night too, the later files may be like the blamed ones, so all are judged together as a
-    drift: a real change in the data.
+    New files that are like blamed ones are judged together with those. Each alone might do too little harm to show,
+    and would get in by luck on one of the nights.
     """
     ledger = venue.ledger
     bad_files = ledger.bad_files
     assert bad_files is not None
-    blamed = []
-    if ledger.champion and not ledger.waivers.accept_data:
-        blamed = bad_files.to_leave_out()
-    if not blamed:
+    if ledger.champion is None or ledger.waivers.accept_data or not bad_files.blamed:
         return _judge_or_repair(venue, kind, is_suspect=False)
+    if not bad_files.has_other_new_files:
+        return _judge_together(venue, kind)
+    ledger.left_out = bad_files.blamed
+    alike = bad_files.like(partial(score_new_rows, venue, kind.without(bad_files.blamed), ledger.champion))
+    if not alike:
+        return _judge_apart(venue, kind, bad_files)
+    announce(Notice(alike_sentence(alike)))
+    ledger.left_out = [name for name in bad_files.blamed if name not in alike]
+    return _judge_together(venue, kind.without(ledger.left_out))
+
+
+def _judge_together(venue: Venue, kind: Kind) -> Judgement:
+    """Judge data that has blamed files. It passes as a drift, a real change in the data, or if it does no harm."""
+    judgement = _judge_or_repair(venue, kind, is_suspect=False)
+    if judgement.ruling.passes and judgement.ruling.drift is None:
+        # The run is finished, so only the gate is applied again.
+        return _judge_or_repair(venue, kind, is_suspect=True)
+    return judgement
+
+
+def _judge_apart(venue: Venue, kind: Kind, bad_files: BadFiles) -> Judgement:
+    """Give the files of one earlier stop another try. If that does not pass the gate, leave all blamed files out."""
+    ledger = venue.ledger
     tried = bad_files.to_try_again()
-    others = [name for name in blamed if name not in tried]
-    ledger.left_out = others
-    with_them = None
+    ledger.left_out = [name for name in bad_files.blamed if name not in tried]
     try:
-        with_them = _judge_or_repair(venue, kind.without(others), is_suspect=True)
+        with_them = _judge_or_repair(venue, kind.without(ledger.left_out), is_suspect=True)
         if with_them.ruling.passes:
             return with_them
         cause = with_them.ruling.reason
@@ -71,26 +87,10 @@ def _judge_night(venue: Venue, kind: Kind) -> Judgement:
         cause = error.causes
     except InputError as error:
         cause = str(error)
-    announce(Notice(left_out_sentence(blamed)))
+    announce(Notice(left_out_sentence(bad_files.blamed)))
     announce(Status(f"With {', '.join(tried)}: {cause}"))
-    ledger.left_out = blamed
-    without_them = _judge_or_repair(venue, kind.without(blamed), is_suspect=False)
-    if with_them and without_them.ruling.outcome == "stopped":
-        return _as_drift(venue, kind, blamed) or without_them
-    return without_them
-
-
-def _as_drift(venue: Venue, kind: Kind, blamed: Sequence[str]) -> Judgement | None:
-    """Judge the data with the `blamed` files back in. Return that judgement if the gate sees a drift, and else None.
-
-    A drift is a real change in the data, which each file alone may be too small to show.
-    """
-    judgement = judge_data(venue, kind, venue.ledger.champion)
-    if judgement.ruling.drift not in (Drift.UNCONFIRMED, Drift.CONFIRMED):
-        return None
-    announce(Notice(f"The later files are like {', '.join(blamed)}, so none is left out after all."))
-    venue.ledger.left_out = ()
-    return judgement
+    ledger.left_out = bad_files.blamed
+    return _judge_or_repair(venue, kind.without(bad_files.blamed), is_suspect=False)
 
 
 def _judge_or_repair(venue: Venue, kind: Kind, *, is_suspect: bool) -> Judgement:
