@@ -76,11 +76,15 @@ class FoundRows:
 
 @dataclass(frozen=True)
 class EarlierRows:
-    """An earlier model's rows. `tonight` has tonight's rows in the same form, if that is not their own."""
+    """An earlier model's rows. `tonight` has tonight's rows in the same form, if that is not their own.
+
+    If their own form changes each night, `offered_keys` has a key for each of tonight's rows that does not.
+    """
 
     lineage: Lineage
     values: RowValues
     tonight: RowValues | None = None
+    offered_keys: DiskArray | None = None
     key_columns: tuple[str, ...] = ()
     renumbered: tuple[str, ...] = ()
     time: str | None = None
@@ -242,6 +246,8 @@ class Keying:
         copies = found.copies
         if ids is not None and row_id and row_id.trust is not IdTrust.UNLESS_MOVED:
             copies = _whole_rows(found, ids)
+        if ids is None and self.earlier:
+            ids = self.earlier.offered_keys
         earlier = (matching, self.earlier.lineage.keys) if matching and self.earlier else None
         return hand_out_keys(copies, ids, earlier)
 

@@ -5,7 +5,7 @@ An item is the same for both if it has the same place in the same file.
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 from torch.utils.data import ConcatDataset
 
 from shardfit.core.errors import DamageError, InputError
-from shardfit.data.rows.keying import FoundRows
-from shardfit.data.rows.values import RowValues
+from shardfit.data.rows.disk_array import DiskArray
+from shardfit.data.rows.keying import EarlierRows, FoundRows
+from shardfit.data.rows.values import Hashes
 from shardfit.kinds.ancestors import Ancestor
 from shardfit.kinds.module.copies import LocalCopies
 from shardfit.kinds.module.prepare import ModuleJob
@@ -69,11 +70,22 @@ class FoundItems(FoundRows):
     learner: ModuleLearner
     hashes: Mapping[str, Positions]
 
-    def as_made_by(self, ancestor: Ancestor) -> RowValues | None:
-        """Hash the items as an earlier model makes them, or return None if it makes them as tonight's does.
+    def added_to(self, earlier: EarlierRows, ancestor: Ancestor) -> EarlierRows:
+        """Add tonight's items to an earlier model's rows, as that model makes them.
 
-        Without this, new scaling would make every item look new.
+        Without this, new scaling would make every item look new. New items take their keys from that form too, so they
+        are known again on the next night even if tonight's challenger is not promoted.
         """
+        hashes = self._as_made_by(ancestor)
+        if hashes is None:
+            return earlier
+        own = np.concatenate(list(self.hashes.values())).view(np.uint64)
+        # These tell repeated events apart.
+        numbers = self.copies[:] - own
+        return replace(earlier, tonight=item_values(hashes), offered_keys=DiskArray.holding(hashes + numbers))
+
+    def _as_made_by(self, ancestor: Ancestor) -> Hashes | None:
+        """Hash the items as an earlier model makes them, or return None if it makes them as tonight's does."""
         if not (ancestor.folder and self.job.maker.can_be_retrained):
             return None
         try:
@@ -85,7 +97,7 @@ class FoundItems(FoundRows):
         except (InputError, DamageError):
             return None
         hashes = [self._hashes_by(earlier, split) for split in self.hashes]
-        return item_values(np.concatenate(hashes).view(np.uint64))
+        return np.concatenate(hashes).view(np.uint64)
 
     def _opened(self, address: ModuleAddress) -> ModuleLearner:
         """Open an earlier model, or if an edit has broken it, build tonight's module from what that one prepared."""

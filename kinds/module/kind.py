@@ -149,7 +149,7 @@ class ModuleKind:
         if not earlier.values.shared_with(found.values) and has_common_files:
             return None
         if isinstance(found, FoundItems):
-            return replace(earlier, tonight=found.as_made_by(ancestor))
+            return found.added_to(earlier, ancestor)
         return earlier
 
     def locate(self, task: str, split: str | None) -> ItemData:
