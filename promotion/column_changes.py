@@ -9,7 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardfit.learning.profiles.profiles import Distribution, RowOrder
-from shardfit.promotion.limits import COMPARED_QUANTILES, FEWEST_ROWS, RARE_CHANCE, TRENDING
+from shardfit.promotion.limits import COMPARED_QUANTILES, FEWEST_ROWS, NOTABLE_SHARE, RARE_CHANCE, TRENDING
 
 Floats = NDArray[np.float64]
 
@@ -49,9 +49,7 @@ class Column:
     @property
     def commonest_number(self) -> tuple[float, float, float]:
         """The commonest of the `numbers`, its share of them, and about its share in training."""
-        values, counts = np.unique(self.numbers, return_counts=True)
-        value = float(values[counts.argmax()])
-        share_now = counts.max() / len(self.numbers)
+        value, share_now = commonest_of(self.numbers)
         share_before = float(np.mean(np.array(self.before.quantiles) == value))
         return value, share_now, share_before
 
@@ -104,6 +102,12 @@ class Column:
         return Fault(self.name, f"{self.title} {text}.")
 
 
+def commonest_of(numbers: Floats) -> tuple[float, float]:
+    """Find the commonest of some numbers, and its share of them."""
+    values, counts = np.unique(numbers, return_counts=True)
+    return float(values[counts.argmax()]), counts.max() / len(numbers)
+
+
 def _median_without_zeros(values: Floats) -> float:
     """Compute the median of the values that are not 0, or 0 if there are none."""
     if not values.any():
@@ -133,6 +137,11 @@ def scale_factor(before: Floats, now: Floats) -> float:
 def is_beyond(factor: float, limit: float) -> bool:
     """Whether a factor is above `limit`, or below its inverse."""
     return not 1 / limit <= factor <= limit
+
+
+def has_become_common(before: float, now: float, rows: int) -> bool:
+    """Whether a value that was rare, by its share `before`, now fills a notable share of so many rows."""
+    return before < NOTABLE_SHARE <= now and is_clear_rise(before, now, rows)
 
 
 def is_clear_rise(before: float, now: float, rows: float) -> bool:

@@ -13,7 +13,7 @@ from shardfit.configs.metric_names import SKILL
 from shardfit.learning.metrics.evaluation import TaskEvaluation
 from shardfit.learning.profiles.profiles import TARGET
 from shardfit.learning.targets.row_weights import WEIGHT
-from shardfit.promotion.column_changes import Column, Fault, is_beyond, is_clear_rise, scale_factor
+from shardfit.promotion.column_changes import Column, Fault, has_become_common, is_beyond, scale_factor
 from shardfit.promotion.data_checks import DataChecks
 from shardfit.promotion.folds import FoldScores
 from shardfit.promotion.limits import (
@@ -81,7 +81,7 @@ class DataReview:
         if not (self.score and target and len(target.numbers)):
             return
         value, now, usual = target.commonest_number
-        if not (usual < NOTABLE_SHARE <= now and is_clear_rise(usual, now, len(rows))):
+        if not has_become_common(usual, now, len(rows)):
             return
         has_it = pc.equal(rows[TARGET], value)
         with_it = rows.filter(has_it)
@@ -93,8 +93,8 @@ class DataReview:
         if error > self.checks.limits.max_seasonal_target_change * usual_error:
             fault = target.fault(
                 f"is {value:,.6g} in {now:.0%} of the rows, which it rarely was. The champion is off by {error:,.4g} "
-                f"there, and by {usual_error:,.4g} in the others. If that stands for a missing target, leave those "
-                "rows out"
+                f"there, and by {usual_error:,.4g} in the others. If that is a cap or stands for a missing target, "
+                "leave those rows out"
             )
             yield Finding(place, file, TARGET, fault.text)
 

@@ -26,14 +26,14 @@ def find_drift(task: str, evidence: TaskEvidence, night: Circumstances) -> Drift
 
     Return None if nothing speaks for that, or if the data is in doubt: old rows were rewritten or replaced, or a file
     stopped an earlier night. A gain on the new rows, or a loss on old rows that are given the new dates, is unconfirmed
-    drift. The `later` rows, which came after a night that was held for it, confirm it by a win or refute it by losses.
-    It stays refuted while the refuted rows are still in the data.
+    drift. The `later` rows, which came after a night that was held for it, confirm it by a win if they are like the
+    held ones, or refute it by losses. It stays refuted while the refuted rows are still in the data.
     """
     if evidence.is_rewritten or evidence.is_replaced or night.is_suspect:
         return None
     if night.has_refuted_rows:
         return Drift.REFUTED
-    if _first_win(evidence.later, SUSPECT_ERRORS):
+    if _first_win(evidence.later, SUSPECT_ERRORS) and not _is_back_to_normal(evidence):
         return Drift.CONFIRMED
     if evidence.later and all(each.difference.is_loss(0, SUSPECT_ERRORS) for each in evidence.later):
         return Drift.REFUTED
@@ -72,6 +72,19 @@ def confirming_sentence(task: str, evidence: TaskEvidence) -> str:
     later = _first_win(evidence.later, SUSPECT_ERRORS)
     assert later is not None
     return f"On {task!r} the {later.rows:,} newest rows confirm a drift, with {later}."
+
+
+def _is_back_to_normal(evidence: TaskEvidence) -> bool:
+    """Whether the champion's error rose on the new rows, and on the `later` ones is nearer to that on its old rows.
+
+    The change has then not gone on, and a win on so few rows is luck.
+    """
+    if evidence.old is None or not evidence.on_new_rows:
+        return False
+    usual = evidence.old.difference.champion
+    raised = max(each.difference.champion for each in evidence.on_new_rows)
+    later = max(each.difference.champion for each in evidence.later)
+    return raised > usual and later - usual < raised - later
 
 
 def _first_win(pairs: Sequence[Paired], errors: float) -> Difference | None:

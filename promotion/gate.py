@@ -26,7 +26,6 @@ from shardfit.promotion.limits import (
     CLEAR_EVIDENCE,
     CLEAR_LOSS,
     MOST_SHOWN,
-    ROUNDING,
     SUSPECT_ERRORS,
     SUSPECT_LOSS,
 )
@@ -282,7 +281,9 @@ def _on_dev_rows(comparison: Comparison, night: Circumstances, config: Config) -
         reason += f" Corrected for picking its best epoch on those rows, its own is {figure(corrected)}."
     if margin:
         reason += f" A lead of {margin:g} is asked for."
-    return _lead(config, metric, corrected, old) >= margin - ROUNDING * max(abs(old), 1), reason
+    lead = _lead(config, metric, corrected, old)
+    # The same weights must tie, though their sums were taken in another order.
+    return lead >= margin or math.isclose(old + lead, old + margin), reason
 
 
 def _clear_losses(

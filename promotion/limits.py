@@ -25,8 +25,8 @@ MOST_UNLUCKY_NIGHTS = 2
 REWRITTEN_SHARE = 0.05
 # In standard errors of a correlation. Predictions that know nothing pass it about once in a thousand nights.
 CLEAR_EVIDENCE = 3.0
-# The same weights must tie, though their sums were taken in another order.
-ROUNDING = 1e-9
+# Within this share, a champion that is built again repeats its loss, also on another processor.
+SAME_LOSS = 1e-3
 # An error can come near zero, where any noise is a large share of it. A change is measured against at least this share
 # of the error of a constant prediction.
 LEAST_LOSS_SCALE = 0.1

@@ -6,8 +6,8 @@ from shardfit.core.errors import listed
 from shardfit.learning.metrics.evaluation import TaskEvaluation
 from shardfit.learning.targets.base import Target
 from shardfit.learning.targets.classes import ClassTarget
+from shardfit.promotion.limits import MOST_SHOWN
 
-_MOST_NAMED = 5
 _ALL_THE_SAME = "To replace it all the same, retrain once with --ignore-champion."
 
 
@@ -15,7 +15,7 @@ def unpredicted_labels(findings: Mapping[str, TaskEvaluation], targets: Mapping[
     """Name the labels that a model never predicts on the held-out rows."""
     for task, found in findings.items():
         if labels := [targets[task].labels[position] for position in found.never_predicted]:
-            remark = f"On {task!r} the model never predicts {listed(labels, _MOST_NAMED)} on the held-out rows."
+            remark = f"On {task!r} the model never predicts {listed(labels, MOST_SHOWN)} on the held-out rows."
             if _has_two_classes(targets[task]):
                 remark += f" Set tasks.{task}.threshold to f1, or lower it."
             yield remark

@@ -29,6 +29,7 @@ from shardfit.learning.modules.source import ModuleClass
 from shardfit.learning.runtime.devices import full_float32
 from shardfit.learning.runtime.generators import own_generators, seed_generators
 from shardfit.learning.runtime.user_code import hash_sources
+from shardfit.promotion.item_checks import faults_of_items
 from shardfit.serving.analysis.segments import column_names, module_segments
 from shardfit.serving.reproducing import check_answers
 from shardfit.serving.scorer import Location, Warn
@@ -335,7 +336,8 @@ class ModuleModel(Model):
                     if place % file_stride == 0 and number % item_stride == 0:
                         sample.append(item)
                     yield str(source), number, item
-        faults = self.origin.traits.profile.faults(ItemProfile.of(sample), self._address.limits, labelled=False)
+        trained = self.origin.traits.profile
+        faults = faults_of_items(trained, ItemProfile.of(sample), self._address.limits, labelled=False)
         origin = str(sources[0]) if len(sources) == 1 else f"{len(sources):,} input files"
         found = [f"{origin}: {fault}" for fault in faults]
         self.faults = [*self.edits, *found]

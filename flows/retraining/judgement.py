@@ -7,7 +7,7 @@ from shardfit.flows.training.recipe import Recipe
 from shardfit.kinds.protocol import Challenger, Night, Review
 from shardfit.promotion.evidence import ByTask, Circumstances, Comparison
 from shardfit.promotion.gate import Ruling
-from shardfit.promotion.limits import CLEAR_LOSS, MOST_PROMOTIONS, MOST_UNLUCKY_NIGHTS
+from shardfit.promotion.limits import CLEAR_ERRORS, CLEAR_LOSS, MOST_PROMOTIONS, MOST_UNLUCKY_NIGHTS
 from shardfit.storage.registry.entries import Decision, Fingerprints, NewRows
 from shardfit.storage.registry.registry import Registry
 from shardfit.storage.runs.results import TrainResult
@@ -82,7 +82,7 @@ def _is_unchanged(changes: RowChanges | None) -> bool:
 
 
 def _are_usual(found: NewRows) -> bool:
-    """Whether the champion's loss on the new rows is near that on its own dev rows, or within a standard error."""
+    """Whether the champion's loss on the new rows is near that on its own dev rows, or within the sampling error."""
     promised = found.promised.get("loss", 0)
     rise = found.metrics.get("loss", math.inf) - promised
-    return rise <= max(CLEAR_LOSS * promised, found.errors.get("loss", 0))
+    return rise <= max(CLEAR_LOSS * promised, CLEAR_ERRORS * found.errors.get("loss", 0))

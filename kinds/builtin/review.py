@@ -41,15 +41,12 @@ from shardfit.promotion.data_review import DataReview, Finding, has_lost_its_ski
 from shardfit.promotion.folds import FoldScores
 from shardfit.promotion.groups import PlannedTallies, fold_numbers
 from shardfit.promotion.jackknife import Jackknife
-from shardfit.promotion.limits import FEWEST_COMPARED_ROWS, FEWEST_ROWS, KEPT_VARIETY, REWRITTEN_SHARE
+from shardfit.promotion.limits import FEWEST_COMPARED_ROWS, FEWEST_ROWS, KEPT_VARIETY, REWRITTEN_SHARE, SAME_LOSS
 from shardfit.serving.addresses import trusted_address
 from shardfit.storage.models.model_folder import before_refit
 
 _ROWS = " rows"
 _DIFFERENT = RowMark.NEW | RowMark.CHANGED
-# Within this, a rebuilt champion has the dev loss that it was promoted with.
-_RELATIVE_TOLERANCE = 1e-3
-_ABSOLUTE_TOLERANCE = 1e-6
 
 
 def review_tasks(night: Night, files: Mapping[str, TaskFiles], device: torch.device) -> Review:
@@ -122,7 +119,7 @@ def _factory_still_builds(champion: Champion, kind: Kind, device: torch.device) 
             tallies = (network.tally(old.task, network.infer(old.task, examples), examples) for examples in chunks)
             loss = reduce(operator.add, tallies).metrics()["loss"]
             at_promotion = champion.version.result.metrics[old.task]["dev"]["loss"]
-            if not math.isclose(loss, at_promotion, rel_tol=_RELATIVE_TOLERANCE, abs_tol=_ABSOLUTE_TOLERANCE):
+            if not math.isclose(loss, at_promotion, rel_tol=SAME_LOSS, abs_tol=SAME_LOSS**2):
                 return False
     return True
 

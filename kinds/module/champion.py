@@ -19,6 +19,7 @@ from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.modules.scores import Scores
 from shardfit.learning.modules.source import ModuleClass
 from shardfit.learning.modules.traits import folders_of
+from shardfit.promotion.limits import FEWEST_COMPARED_ROWS, FEWEST_ROWS, MOST_COMPARED_ROWS, SAME_LOSS
 from shardfit.serving.addresses import trusted_address
 from shardfit.serving.module_model import ModuleAddress, origin_of
 from shardfit.storage.fs.blocks import pack_tensors
@@ -26,13 +27,6 @@ from shardfit.storage.fs.store import Store
 from shardfit.storage.models.dev_values import ScoredWeights, read_dev_values
 from shardfit.storage.models.frozen import restore_frozen
 from shardfit.storage.models.own_module import inherit_weights, load_own_module, read_built
-
-MOST_CHECKED_ITEMS = 20_000
-SAME_LOSS = 1e-3
-# The same float32 sums differ by less on another processor.
-_ROUNDING = 1e-5
-_COMPARED_KEYS = 8
-_LEAST_REMAINING_SHARE = 0.25
 
 
 class ModuleChampion:
@@ -178,7 +172,7 @@ class ModuleChampion:
         `base` has the untrained weights' scores on other items, and is used if none of those dev items is left.
         """
         if earlier := self.old_dev_items(still_held_out=False):
-            base = self._score(self._score.untrained, earlier, most=MOST_CHECKED_ITEMS)
+            base = self._score(self._score.untrained, earlier, most=MOST_COMPARED_ROWS)
         return base.loss - self.dev["loss"]
 
     @cached_property
@@ -251,7 +245,7 @@ class ModuleChampion:
         batch_numbers = np.arange(len(keys)) // size
         broken_batches = batch_numbers[~np.isin(keys, present)]
         is_kept = ~np.isin(batch_numbers, broken_batches)
-        if is_kept.sum() <= _LEAST_REMAINING_SHARE * len(keys):
+        if is_kept.sum() < FEWEST_COMPARED_ROWS:
             return None
         positions = items.at(places[present.searchsorted(keys[is_kept])]).positions
         return replace(earlier, positions=positions, is_ordered=True), stored.part(np.unique(batch_numbers[is_kept]))
@@ -311,7 +305,7 @@ class ModuleChampion:
             batches = self._score.on_fixed_outputs(twin.learner, items, self.origin.batch_size)
             now = torch.cat([each["loss"] for each in batches])
             before = stored.losses()
-            return now.shape == before.shape and torch.allclose(now, before, rtol=_ROUNDING)
+            return now.shape == before.shape and torch.allclose(now, before)
         return None
 
     def _open(self) -> ModuleLearner:
@@ -334,4 +328,4 @@ class ModuleChampion:
         tonights = Selection(files).items(twin, self._score.copies)
         if len(own) != len(tonights):
             return False
-        return np.array_equal(own.spread(_COMPARED_KEYS).keys(), tonights.spread(_COMPARED_KEYS).keys())
+        return np.array_equal(own.spread(FEWEST_ROWS).keys(), tonights.spread(FEWEST_ROWS).keys())

@@ -193,13 +193,13 @@ def _add_new_items(
     If `is_failing`, the champion is of no use on the new items.
     """
     marks = champion.rows.marks
-    if new := _match_new_items(champion, score, marks):
+    if new := _match_new_items(champion, challenger, score, marks):
         evidence.new = _on_new_items(champion, challenger, new, is_failing=is_failing)
         if evidence.new and new.rest:
             evidence.unknown = _unknown_rows(champion, challenger, new)
     if later_marks is None:
         return
-    if later := _match_new_items(champion, score, marks & later_marks[:]):
+    if later := _match_new_items(champion, challenger, score, marks & later_marks[:]):
         paired = _on_new_items(champion, challenger, later, is_failing=is_failing)
         if paired:
             evidence.later = [paired]
@@ -214,23 +214,24 @@ def _on_old_items(
     has left the champion with no score.
     """
     rival = champion.rival
+    size = score.batch_size_for_pairs(challenger.learner)
     try:
         made = kept.for_each(rival.learner if rival else champion.untrained_twin(), challenger.learner)
         if not made:
             return None
         theirs, ours = (each.shuffled() for each in made)
         challenger.probe(ours)
-        own = score.of_items(challenger.learner, ours)
+        own = score.of_items(challenger.learner, ours, size)
     except InputError:
         if rival and rival.is_alike:
             raise
         return None
-    base = score.of_items(score.untrained, ours)
-    as_trained = score.of_items(rival.learner, theirs) if rival else champion.all_stored_dev_scores()
+    base = score.of_items(score.untrained, ours, size)
+    as_trained = score.of_items(rival.learner, theirs, size) if rival else champion.all_stored_dev_scores()
     if champion.with_tonights_loss:
         return _OnOldItems(len(ours), base, own, as_trained, as_trained, as_trained)
     # An edit may have made every loss smaller, or have broken the champion. So the lower of its two losses counts.
-    rescored = _under_tonights_code(champion, theirs, score)
+    rescored = _rescored(champion, theirs, score, size)
     candidates = [as_trained, rescored] if champion.is_comparable else [rescored]
     usable = [each for each in candidates if each and each.rows and math.isfinite(each.loss)]
     if not usable:
@@ -239,12 +240,12 @@ def _on_old_items(
     return _OnOldItems(len(ours), base, own, lowest, as_trained, rescored)
 
 
-def _under_tonights_code(champion: ModuleChampion, items: Items, score: Scorer) -> Scores | None:
+def _rescored(champion: ModuleChampion, items: Items, score: Scorer, batch_size: int) -> Scores | None:
     """Score the champion's weights with tonight's code and options, or return None if they no longer fit."""
     if champion.under_tonights_code is None:
         return None
     with suppress(InputError):
-        return score.of_items(champion.under_tonights_code.learner, items)
+        return score.of_items(champion.under_tonights_code.learner, items, batch_size)
     return None
 
 
@@ -257,15 +258,16 @@ def _with_unknown_items(old: _OnOldItems, on_dev: Match, challenger: ModuleLearn
     score = on_dev.score
     taken = max(len(on_dev.items), 1)
     most = math.ceil(old.items * (on_dev.count - taken) / taken)
-    untrained = score(score.untrained, on_dev.rest, most=most)
-    ours = score(challenger, on_dev.rest, most=most)
+    size = score.batch_size_for_pairs(challenger)
+    untrained = score(score.untrained, on_dev.rest, most=most, batch_size=size)
+    ours = score(challenger, on_dev.rest, most=most, batch_size=size)
     return compare_losses(
         old.base + untrained, old.ours + ours, old.theirs + untrained, score.constant_model(challenger)
     )
 
 
-def _match_new_items(champion: ModuleChampion, score: Scorer, marks: Array) -> Match | None:
-    """Score the champion on the dev items that are new since it was trained, and that neither model trains on.
+def _match_new_items(champion: ModuleChampion, challenger: ModuleLearner, score: Scorer, marks: Array) -> Match | None:
+    """Score the champion on a sample of the dev items that are new to it, and that neither model trains on.
 
     `marks` has each row's flags, of which NEW and FAIR say just that. Return None if the champion cannot be run, or if
     there are no such items or they lack a class that the dataset needs.
@@ -273,7 +275,7 @@ def _match_new_items(champion: ModuleChampion, score: Scorer, marks: Array) -> M
     new = champion.rows.selection(has(marks, RowMark.NEW) & has(marks, RowMark.FAIR))
     if not (champion.rival and score.data.can_score(new)):
         return None
-    return champion.rival.match(new)
+    return champion.rival.match(new, most=MOST_COMPARED_ROWS, batch_size=score.batch_size_for_pairs(challenger))
 
 
 def _on_new_items(
@@ -281,8 +283,8 @@ def _on_new_items(
 ) -> Paired | None:
     """Compare both models on new dev items. If `is_failing`, the champion is of no use on them.
 
-    The challenger has evidence of learning them only if its loss is near the champion's dev loss, and it wins back a
-    fair part of any lead that the champion has lost.
+    The challenger has evidence of learning them only if its loss is near the champion's dev loss or their targets have
+    merely moved, and it wins back a fair part of any lead that the champion has lost.
     """
     base = new.scores_of(new.score.untrained)
     ours = new.scores_of(challenger)
@@ -290,11 +292,23 @@ def _on_new_items(
     constant = new.score.constant_model(challenger)
     paired = compare_losses(base, ours, theirs, constant)
     is_unlearnt = _has_a_far_higher_loss(champion, ours, least_scale(base, constant))
+    if is_unlearnt and constant.has_squared_loss:
+        is_unlearnt = not _have_merely_moved(new, challenger, constant)
     if is_failing:
         is_unlearnt |= min(base.loss, theirs.loss) - ours.loss < KEPT_CORRELATION * champion.lead(base)
     if paired and is_unlearnt:
         return replace(paired, challenger=paired.challenger.model_copy(update={"evidence": 0.0}))
     return paired
+
+
+def _have_merely_moved(new: Match, challenger: ModuleLearner, on_dev: ConstantModel) -> bool:
+    """Whether the targets of a regression's `new` items still follow the inputs, as after a rise in prices.
+
+    A shift of all targets raises a squared error without bound, but leaves the lead over a constant prediction as it
+    was. So the challenger must keep a fair part of its lead `on_dev`.
+    """
+    items = new.taken.items(challenger, new.score.copies).shuffled()
+    return ConstantModel.of(challenger, items, new.score.data.batch_size).lead > KEPT_CORRELATION * on_dev.lead > 0
 
 
 def _has_a_far_higher_loss(champion: ModuleChampion, ours: Scores, least: float) -> bool:

@@ -6,7 +6,7 @@ from shardfit.configs.metric_names import SKILL, is_lower_better
 from shardfit.configs.schema import Config
 from shardfit.core.errors import InputError
 from shardfit.core.figures import figure
-from shardfit.kinds.module.champion import SAME_LOSS, ModuleChampion
+from shardfit.kinds.module.champion import ModuleChampion
 from shardfit.kinds.module.data import Selection
 from shardfit.kinds.module.evaluations import evaluation_of, stored_evaluation
 from shardfit.kinds.module.scoring import Match, Scorer
@@ -14,9 +14,8 @@ from shardfit.learning.metrics.evaluation import TaskEvaluation
 from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.learning.modules.scores import Scores
 from shardfit.promotion.evidence import Comparison
+from shardfit.promotion.limits import SAME_LOSS, SUSPECT_LOSS
 
-# A metric that is worse by this share speaks against a lower loss.
-_CLEARLY_WORSE = 0.02
 _AFTER_A_LARGER_LOSS = (
     "If the data is sound, and the edit only makes the same predictions cost more, retrain once with --ignore-champion."
 )
@@ -133,7 +132,7 @@ def _objection(new: TaskEvaluation, old: TaskEvaluation, champion: ModuleChampio
     if config.retrain.metric != "loss":
         return None
     for name in champion.other_metrics:
-        if name in new.metrics and _is_better(old, new, name, config, _CLEARLY_WORSE):
+        if name in new.metrics and _is_better(old, new, name, config, SUSPECT_LOSS):
             return (
                 f"But an edit may have changed what the loss means, and its {name} is {figure(new.metrics[name])} "
                 f"against the champion's {figure(old.metrics[name])}. To take it anyway, pass --ignore-champion."

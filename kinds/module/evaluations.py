@@ -65,9 +65,14 @@ def least_scale(base: Scores, constant: ConstantModel) -> float:
 def compare_losses(base: Scores, ours: Scores, theirs: Scores, constant: ConstantModel) -> Paired | None:
     """Compare the challenger's losses (`ours`) with the champion's, or return None if there are too few.
 
-    `base` has those of untrained weights.
+    `base` has those of untrained weights. Squared errors have too heavy a tail, so their roots are compared: a few
+    wrong labels would outweigh what the other items show.
     """
-    difference = _difference(ours, theirs, least_scale(base, constant))
+    least = least_scale(base, constant)
+    if constant.has_squared_loss and ours.is_by_target and theirs.is_by_target:
+        difference = _difference(_roots_of(ours), _roots_of(theirs), math.sqrt(least))
+    else:
+        difference = _difference(ours, theirs, least)
     if difference is None:
         return None
     return Paired(difference, evaluation_of(ours, base), evaluation_of(theirs, base))
@@ -104,6 +109,12 @@ def _with_errors_as_losses(scores: Scores, metric: str, *, is_an_error: bool) ->
         errors = {"loss": batch[metric] if is_an_error else _PERFECT_SCORE - batch[metric]}
         batches.append(ScoredBatch(errors, ValueTally.of(errors), {}))
     return replace(Scores.gathered(batches), measurements={"loss": scores.measurements[metric]})
+
+
+def _roots_of(scores: Scores) -> Scores:
+    """Turn each target's squared error into an absolute one. A loss below zero, as a likelihood has, keeps its sign."""
+    roots = ({"loss": batch["loss"].sign() * batch["loss"].abs().sqrt()} for batch in scores.batches)
+    return Scores.gathered(ScoredBatch(each, ValueTally.of(each), {}) for each in roots)
 
 
 def _difference(ours: Scores, theirs: Scores, least: float) -> Difference | None:

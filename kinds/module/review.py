@@ -8,16 +8,24 @@ from shardfit.core.errors import listed
 from shardfit.data.rows.keyed_rows import KeyedRows
 from shardfit.data.rows.marks import RowMark, has
 from shardfit.kinds.ancestors import Champion
-from shardfit.kinds.module.champion import MOST_CHECKED_ITEMS, ModuleChampion
+from shardfit.kinds.module.champion import ModuleChampion
 from shardfit.kinds.module.data import Selection
 from shardfit.kinds.module.inheritance import obstacle_to_inheriting
 from shardfit.kinds.module.scoring import Match, OtherModel, Scorer
 from shardfit.kinds.protocol import Night, Review
+from shardfit.learning.modules.items import PROFILED_ITEMS, Items, Positions
 from shardfit.learning.modules.profile import ItemProfile
 from shardfit.learning.modules.scores import Scores
 from shardfit.learning.modules.traits import folders_of
 from shardfit.promotion.data_review import Finding
-from shardfit.promotion.limits import CLEAR_ERRORS, CLEAR_EVIDENCE, FEWEST_COMPARED_ROWS, KEPT_CORRELATION
+from shardfit.promotion.item_checks import faults_of_items, lost_labels, placeholders_in_items
+from shardfit.promotion.limits import (
+    CLEAR_ERRORS,
+    CLEAR_EVIDENCE,
+    FEWEST_COMPARED_ROWS,
+    KEPT_CORRELATION,
+    MOST_COMPARED_ROWS,
+)
 
 
 def review_items(night: Night, score: Scorer) -> Review:
@@ -78,17 +86,37 @@ def _review_change(
     tally = match.scores
     base = score(score.untrained, match.taken)
     profile = ItemProfile.of(match.items.profiled())
-    faults = champion.origin.traits.profile.faults(profile, score.config.retrain, labelled=True)
+    faults = faults_of_items(champion.origin.traits.profile, profile, score.config.retrain, labelled=True)
     place = f"{count:,} {change} items, as in {_example(champion, selection)}"
     is_worse = tally.loss - champion.dev["loss"] > CLEAR_ERRORS * tally.standard_error
     for number, text in enumerate(faults):
         review.findings.append(Finding(place, None, f"{change} {number}", text, is_worse or not tally.rows))
     if change == "new":
+        for number, text in enumerate(_placeholders(champion, champion.model, match.items, score)):
+            review.findings.append(Finding(place, None, f"placeholder {number}", text))
         has_an_error = tally.rows >= FEWEST_COMPARED_ROWS and math.isfinite(tally.standard_error)
         errors = {"loss": tally.standard_error} if has_an_error else {}
         review.on_new_rows[task] = registered.new_rows(task, count, tally.metrics(), errors, tally.rows)
         if _has_lost_its_lead(champion, tally, base):
             review.fails_on_new_rows.append(task)
+
+
+def _placeholders(champion: ModuleChampion, model: OtherModel, new: Items, score: Scorer) -> Iterator[str]:
+    """Yield a sentence for each value that was rare in the champion's dev items, and fills many of the `new` ones.
+
+    `model` is the opened champion, which makes both sets of items and must get the new ones far wrong.
+    """
+    earlier = champion.old_dev_items(still_held_out=False)
+    if not score.data.can_score(earlier):
+        return
+    old = earlier.items(model.learner, score.copies)
+    sample = new.sample(PROFILED_ITEMS)
+
+    def loss_at(places: Positions) -> float:
+        """Score the champion on some items of the sample."""
+        return score.of_items(model.learner, sample.at(places)).loss
+
+    yield from placeholders_in_items(old.profiled(), sample.profiled(), loss_at, score.config.retrain)
 
 
 def _findings_without_a_model(champion: ModuleChampion, score: Scorer) -> Iterator[Finding]:
@@ -106,9 +134,8 @@ def _findings_without_a_model(champion: ModuleChampion, score: Scorer) -> Iterat
     now = _with_every_folder(champion, new).items(score.untrained, score.copies)
     if not (len(before) and len(now)):
         return
-    faults = ItemProfile.of(before.profiled()).faults(
-        ItemProfile.of(now.profiled()), score.config.retrain, labelled=True
-    )
+    trained = ItemProfile.of(before.profiled())
+    faults = faults_of_items(trained, ItemProfile.of(now.profiled()), score.config.retrain, labelled=True)
     place = f"{len(now):,} new items, as in {_example(champion, new)}"
     for number, text in enumerate(faults):
         yield Finding(place, None, f"new {number}", text)
@@ -141,7 +168,7 @@ def _lost_items(
     if traits.is_labelled_by_folder and lost:
         yield f"every file of the class {listed(lost, 5)} is gone."
     elif champion.model and not champion.is_edited:
-        yield from traits.profile.lost_labels(score.data.record.traits.profile, limits)
+        yield from lost_labels(traits.profile, score.data.record.traits.profile, limits)
 
 
 def _left_out(rows: KeyedRows | None, items: int) -> int:
@@ -158,7 +185,7 @@ def _left_out(rows: KeyedRows | None, items: int) -> int:
 
 def _match(champion: ModuleChampion, model: OtherModel, selection: Selection) -> Match:
     """Score the champion, opened as `model`, on a sample of the selected items that it can take."""
-    return model.match(_with_every_folder(champion, selection), most=MOST_CHECKED_ITEMS)
+    return model.match(_with_every_folder(champion, selection), most=MOST_COMPARED_ROWS)
 
 
 def _with_every_folder(champion: ModuleChampion, selection: Selection) -> Selection:

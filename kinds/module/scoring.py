@@ -1,5 +1,7 @@
 """Scoring models on tonight's items, of which an earlier model may not know every label, id or word."""
 
+import re
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -26,6 +28,8 @@ from shardfit.learning.modules.values import Values
 
 # Up to this width, each column of a batch may hold ids of its own kind, as (user, item) does.
 _MOST_ID_COLUMNS = 64
+# PyTorch says this if a step squeezes the output for a single item, though the loss is right.
+_SQUEEZED_ITEM = re.escape("Using a target size (torch.Size([1])) that is different to the input size (torch.Size([]))")
 
 
 class Scorer:
@@ -71,6 +75,19 @@ class Scorer:
             items = self.data.selection("dev").items(trained, self.copies).shuffled()
             self._constant_models[trained] = ConstantModel.of(trained, items, self.data.batch_size)
         return self._constant_models[trained]
+
+    def batch_size_for_pairs(self, trained: ModuleLearner) -> int:
+        """Give the batch size at which two models' errors are compared, item by item if possible.
+
+        It is 1 if the step returns only the mean of a batch's squared errors, and takes a single item.
+        """
+        dev = self.data.selection("dev")
+        if self.constant_model(trained).has_squared_loss and not self(trained, dev).is_by_target:
+            warnings.filterwarnings("ignore", _SQUEEZED_ITEM)
+            with suppress(InputError):
+                self(trained, dev, most=1, batch_size=1)
+                return 1
+        return self.data.batch_size
 
     def of_items(self, learner: ModuleLearner, items: Items, batch_size: int | None = None) -> Scores:
         """Score a module on items, in their order."""
@@ -153,7 +170,7 @@ class OtherModel:
         assert positions is not None
         items, scores = self._scored(whole.at(positions[is_made[positions]]), batch_size)
         if not self.is_alike:
-            unknown = self._with_ignored_labels(items, selection, batch_size)
+            unknown = self._with_ignored_labels(items, selection)
             if len(unknown):
                 items, scores = self._scored(items.at(np.setdiff1d(np.arange(len(items)), unknown)), batch_size)
         assert items.positions is not None
@@ -194,14 +211,14 @@ class OtherModel:
             return Match(self._score, len(items), items, scores, selection, Selection(()), batch_size)
         return None
 
-    def _with_ignored_labels(self, items: Items, selection: Selection, batch_size: int | None) -> Positions:
+    def _with_ignored_labels(self, items: Items, selection: Selection) -> Positions:
         """Find the places of the items with a label that only this model ignores, which would flatter its loss.
 
         It is compared with tonight's untrained module on the same items, to see where its loss counts fewer targets.
         """
         score = self._score
         tonights = Selection(selection.files, items.positions).items(score.untrained, score.copies)
-        return with_fewer_targets(self.learner, items, score.untrained, tonights, batch_size or score.data.batch_size)
+        return with_fewer_targets(self.learner, items, score.untrained, tonights, score.data.batch_size)
 
     def _scored(self, items: Items, batch_size: int | None) -> tuple[Items, Scores]:
         """Score the model, and return the items that it can take with its scores on them.

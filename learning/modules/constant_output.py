@@ -1,5 +1,6 @@
 """Making a module give every item the same output, so that its loss shows only the targets and the loss function."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -18,28 +19,27 @@ from shardfit.learning.modules.values import Values
 # The large outputs lie above and below any target, where a loss may weigh the two sides differently.
 OUTPUT_SCALES = (1.0, 1e9, -1e9)
 _MOST_BATCHES = 8
-# Doubling a large output doubles an absolute error or a cross-entropy, and makes a squared error four times as large.
-_SQUARED_GROWTH = 3
 
 
 @dataclass(frozen=True)
 class ConstantModel:
-    """The scores of a model that knows the targets but no inputs, and whether its loss is a squared error."""
+    """The scores of a model that knows the targets but no inputs, and whether its loss is a squared error.
+
+    `lead` is how far the trained module's loss is below its own.
+    """
 
     metrics: Metrics
     has_squared_loss: bool = False
+    lead: float = 0.0
 
     @classmethod
     def of(cls, trained: ModuleLearner, items: Items, batch_size: int) -> Self:
         """Score a trained module's mean output on some of the items. There are no scores if its step fails on that."""
         with suppress(InputError):
             with average_output(trained.module):
-                metrics = _on_first_batches(trained, items, batch_size).metrics()
-            large = max(OUTPUT_SCALES)
-            first_batch = items.at(range(min(len(items), batch_size)))
-            once = _on_fixed_output(trained, first_batch, batch_size, large).loss
-            twice = _on_fixed_output(trained, first_batch, batch_size, 2 * large).loss
-            return cls(metrics, has_squared_loss=0 < _SQUARED_GROWTH * once < twice)
+                constant = _on_first_batches(trained, items, batch_size)
+            lead = constant.loss - _on_first_batches(trained, items, batch_size).loss
+            return cls(constant.metrics(), _has_squared_loss(trained, items, batch_size), lead)
         return cls({})
 
 
@@ -93,6 +93,15 @@ def average_output(module: nn.Module) -> Iterator[None]:
         for layer in _layers_of(module):
             hooks.enter_context(layer.register_forward_hook(average))
         yield
+
+
+def _has_squared_loss(learner: ModuleLearner, items: Items, batch_size: int) -> bool:
+    """Whether doubling a large output makes the loss four times as large. An absolute error would only double."""
+    large = max(OUTPUT_SCALES)
+    first_batch = items.at(range(min(len(items), batch_size)))
+    once = _on_fixed_output(learner, first_batch, batch_size, large).loss
+    twice = _on_fixed_output(learner, first_batch, batch_size, 2 * large).loss
+    return once > 0 and math.isfinite(twice) and round(twice / once) == 2**2
 
 
 def _on_fixed_output(learner: ModuleLearner, items: Items, batch_size: int, scale: float) -> Scores:

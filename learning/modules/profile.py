@@ -1,21 +1,18 @@
 """The size of the numbers in a dataset's items, for telling when their unit changes or they go blank."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardfit.configs.retraining import RetrainConfig
 from shardfit.core.records import Record
 from shardfit.learning.modules.items import array_of, parts_of
 
 _MOST_PARTS = 64
 _MOST_LABELS = 20
 _QUANTILES = (0.05, 0.5, 0.95)
-# A sample all but never misses a label that is this common.
-_COMMON_SHARE = 0.06
 
 
 class _PartSummary(NamedTuple):
@@ -90,37 +87,3 @@ class ItemProfile(Record):
                 if values is not None and values.size:
                     summaries[name].append(_PartSummary.of(values))
         return cls(parts={name: PartProfile.of(each) for name, each in summaries.items()})
-
-    def lost_labels(self, now: Self, limits: RetrainConfig) -> Iterator[str]:
-        """Describe each common label that no item has any more."""
-        for name, before, after in self._compared_parts(now, limits):
-            if not after.shares:
-                continue
-            for label, share in before.shares.items():
-                if share >= _COMMON_SHARE and label not in after.shares:
-                    yield f"part {name!r} of an item was {label} in {share:.0%} of the items, and now is in none."
-
-    def faults(self, now: Self, limits: RetrainConfig, *, labelled: bool) -> Iterator[str]:
-        """Yield a sentence for each part of the items that has gone blank or changed its scale in the profile `now`.
-
-        Unless they are `labelled`, the scale of a single number is not checked, since it may stand in for a label.
-        """
-        factor = limits.max_scale_change
-        for name, before, after in self._compared_parts(now, limits):
-            low, typical, high = before.sizes
-            _, typical_now, _ = after.sizes
-            part = f"part {name!r} of an item" if name else "an item"
-            is_compared = after.has_scale and high and (labelled or after.is_array)
-            if after.blank_share - before.blank_share > limits.max_missing_rise:
-                yield (
-                    f"{part} has gone blank: it was one value throughout in {before.blank_share:.0%} of the "
-                    f"items, and now is in {after.blank_share:.0%}."
-                )
-            elif is_compared and not low / factor <= typical_now <= high * factor:
-                yield f"{part} has changed its scale: a typical value was {typical:.4g} and is now {typical_now:.4g}."
-
-    def _compared_parts(self, now: Self, limits: RetrainConfig) -> Iterator[tuple[str, PartProfile, PartProfile]]:
-        """Yield each checked part that both have: its name, its profile here, and its profile now."""
-        for name, part in self.parts.items():
-            if name in now.parts and name not in limits.unchecked:
-                yield name, part, now.parts[name]

@@ -95,6 +95,11 @@ class Scores(ValueTally):
         """The number of losses, or of groups of items if the step returns only means."""
         return self.measurements.get("loss", 0)
 
+    @property
+    def is_by_target(self) -> bool:
+        """Whether each target has a loss of its own, as against a share of its batch's mean."""
+        return self.independent_losses == sum(len(batch["loss"]) for batch in self.batches)
+
     def folds(self, count: int) -> list[tuple[float, int]]:
         """Cut the targets into `count` runs of neighbours, and give the sum and the number of each run's losses."""
         losses = self.losses().double()

@@ -119,6 +119,15 @@ def test_a_challenger_is_promoted_unless_it_is_clearly_worse(old, new, more, out
     assert ruling_for(old, new, **more).outcome == outcome
 
 
+@pytest.mark.parametrize(("error_on_later_rows", "outcome"), [(2.8, "promoted"), (1.2, "held")])
+def test_a_win_confirms_no_drift_on_rows_where_the_champion_is_well_again(error_on_later_rows, outcome):
+    def win(champion):
+        difference = Difference(rows=60, challenger=0.8 * champion, champion=champion, change=-0.2, error=0.05)
+        return Paired(difference, found(), found())
+
+    assert ruling_for(paired(0.3), win(3.0), later=[win(error_on_later_rows)]).outcome == outcome
+
+
 def test_a_reason_tells_the_refit_from_the_model_before_it():
     scores = {"main": found(0.49)}
     evidence = {"main": TaskEvidence(0.0, "", old=paired(-0.01), new=paired(0.3), new_after_refit=paired(-0.2))}

@@ -5,6 +5,7 @@ import pytest
 from own_modules import job_for
 
 import shardfit
+from shardfit.storage.registry.registry import Registry
 
 pytestmark = pytest.mark.usefixtures("prefect_url", "tried_in_this_process")
 
@@ -36,17 +37,15 @@ class Net(nn.Module):
 MEAN = 20
 
 
-def write_rows(path, seed, *, is_shuffled=False):
+def write_rows(path, seed, change=lambda targets: targets, count=800):
     draws = np.random.default_rng(seed)
-    inputs = draws.normal(size=(800, 2))
-    targets = MEAN + inputs.sum(axis=1) + draws.normal(0, 0.5, len(inputs))
-    if is_shuffled:
-        draws.shuffle(targets)
-    np.save(path, np.column_stack([inputs, targets]).astype(np.float32))
+    inputs = draws.normal(size=(count, 2))
+    targets = MEAN + inputs.sum(axis=1) + draws.normal(0, 0.5, count)
+    np.save(path, np.column_stack([inputs, change(targets)]).astype(np.float32))
 
 
-def project(folder, **options):
-    (folder / "prices.py").write_text(SOURCE)
+def project(folder, source=SOURCE, **options):
+    (folder / "prices.py").write_text(source)
     write_rows(folder / "monday.npy", 0)
     job = job_for(folder, "prices:Net", folder / "*.npy", dev_fraction=0.3, options=options)
     job["training"] = {"max_epochs": 3, "batch_size": 8, "optimizer": {"lr": 0.03}}
@@ -57,7 +56,7 @@ def project(folder, **options):
 
 def test_the_large_loss_of_untrained_weights_hides_no_harm(tmp_path):
     job = project(tmp_path)
-    write_rows(tmp_path / "tuesday.npy", 1, is_shuffled=True)
+    write_rows(tmp_path / "tuesday.npy", 1, np.random.default_rng(0).permutation)
     with pytest.raises(shardfit.InputError, match=r"(?s)version 1 stays the champion.*tuesday\.npy"):
         shardfit.retrain(job)
 
@@ -78,3 +77,46 @@ def test_rows_keep_their_keys_under_new_scaling_though_the_layers_were_edited(tm
     changes = night.row_changes["main"]
     assert (changes.unchanged, changes.new, changes.vanished) == (800, 800, 0)
     assert night.decision == "promoted"
+
+
+def dearer(targets):
+    return targets + 5
+
+
+def test_a_cap_on_the_targets_stops_each_night_that_brings_it(tmp_path):
+    job = project(tmp_path)
+    for number in (1, 2):
+        write_rows(tmp_path / f"{number}.npy", number, lambda targets: targets.clip(max=MEAN - 1))
+        with pytest.raises(shardfit.InputError, match=rf"(?s){number}\.npy.* is 19 in \d+% of the items"):
+            shardfit.retrain(job)
+
+
+def test_a_rise_in_all_targets_is_promoted_once_the_next_rows_confirm_it(tmp_path):
+    job = project(tmp_path)
+    decisions = []
+    for number in (1, 2):
+        write_rows(tmp_path / f"{number}.npy", number, dearer)
+        decisions.append(shardfit.retrain(job).decision)
+    assert decisions == ["held", "promoted"]
+
+
+def test_held_items_do_not_confirm_their_own_drift_under_new_scaling(tmp_path):
+    job = project(tmp_path)
+    write_rows(tmp_path / "1.npy", 1, dearer, count=1600)
+    assert shardfit.retrain(job).decision == "held"
+    write_rows(tmp_path / "2.npy", 2, count=400)
+    with pytest.raises(shardfit.InputError, match=r"(?s)looked like drift.*1\.npy"):
+        shardfit.retrain(job)
+
+
+@pytest.mark.parametrize("reduction", ["", ".mean()"], ids=["a loss for each item", "a batch's mean"])
+def test_a_squared_loss_is_compared_in_absolute_errors(tmp_path, reduction):
+    source = SOURCE.replace("errors**2", f"(errors**2){reduction}")
+    source += "\n    def predict(self, batch):\n        return {'error': self.layers(batch[0])[:, 0] - batch[1]}\n"
+    job = project(tmp_path, source)
+    errors = shardfit.load(job).predict(str(tmp_path / "monday.npy"))["error"]
+    write_rows(tmp_path / "tuesday.npy", 1)
+    shardfit.retrain(job)
+    (found,) = Registry(shardfit.load_config(job)).promotions[2].on_old_rows.values()
+    # The mean squared error is 0.25, and the mean of the roots of batches' means 0.5.
+    assert found.champion == pytest.approx(np.abs(errors).mean(), rel=0.1)

@@ -179,6 +179,22 @@ def test_a_drift_that_no_one_file_can_show_is_not_left_out_file_by_file(agency):
     assert decisions[-1] == "promoted"
 
 
+def misjoined(rows):
+    return rows.assign(price=rows.price.mask(rows.index % 2 == 0, shuffled(rows).price))
+
+
+def test_a_fault_that_lasts_is_judged_as_a_whole_and_not_file_by_file(agency):
+    agency.export([4, 5, 6, 7], misjoined)
+    with pytest.raises(InputError, match=r"4\.csv"):
+        agency.retrain()
+    # Alone, this one does too little harm to show.
+    write(misjoined(flats(8, 200)), agency.data / "8.csv")
+    with pytest.raises(InputError, match=r"(?s)version 1 stays.*8\.csv"):
+        agency.retrain()
+    agency.export([9])
+    assert agency.retrain().row_changes["main"].new == 500
+
+
 def with_districts(rows):
     return rows.assign(district=np.where(rows.age < 50, "north", "south"))
 
