@@ -148,11 +148,15 @@ class Ledger:
         found = {task: KeyedRows(self.registry.home, name) for task, name in held.rows.items()}
         return {task: rows for task, rows in found.items() if rows.exists()}
 
+    def has_held_rows(self) -> bool:
+        """Whether tonight still has the new rows of a night that was held for drift."""
+        held = self.registry.held_for_drift()
+        return held is not None and self._has_rows_of(held)
+
     def has_refuted_rows(self) -> bool:
         """Whether tonight still has the rows of a night whose drift turned out to be a fault."""
-        held = self.registry.held_for_drift()
         decisions = (entry for entry in self.registry.since_the_champion() if isinstance(entry, Decision))
-        return held is not None and any(each.refutes_drift for each in decisions) and self._has_rows_of(held)
+        return any(each.refutes_drift for each in decisions) and self.has_held_rows()
 
     def note_rows(self, recipe: Recipe, champion: Champion | None) -> None:
         """Say how tonight's rows differ from the champion's, and refuse them if none can judge a challenger.

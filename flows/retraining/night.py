@@ -189,7 +189,12 @@ def _train_and_judge(venue: Venue, night: Night, review: Review, recipe: Recipe,
         announce(Notice(note))
     allowed = _less_optimism(comparison, run, result, night.champion, config.training.directions)
     circumstances = circumstances_of(night, review, allowed, ledger.registry, ledger.fingerprints)
-    circumstances = replace(circumstances, is_suspect=is_suspect, has_refuted_rows=ledger.has_refuted_rows())
+    circumstances = replace(
+        circumstances,
+        is_suspect=is_suspect,
+        has_held_rows=ledger.has_held_rows(),
+        has_refuted_rows=ledger.has_refuted_rows(),
+    )
     ruling = ledger.reject_if_rolled_back(result) or decide(comparison, circumstances, config)
     if not circumstances.is_accepted:
         ruling = held_to_segments(ruling, comparison.breakdowns)

@@ -128,6 +128,13 @@ def test_a_win_confirms_no_drift_on_rows_where_the_champion_is_well_again(error_
     assert ruling_for(paired(0.3), win(3.0), later=[win(error_on_later_rows)]).outcome == outcome
 
 
+def test_a_history_that_was_replaced_with_the_held_rows_confirms_no_drift():
+    scores = {"main": found()}
+    evidence = TaskEvidence(0.0, "", is_replaced=True, old=paired(0.3), new=paired(-0.3), later=[paired(-0.3)])
+    comparison = Comparison(scores, scores, scores, evidence={"main": evidence})
+    assert decide(comparison, Circumstances("a guess", scores), config()).outcome == "stopped"
+
+
 def test_a_reason_tells_the_refit_from_the_model_before_it():
     scores = {"main": found(0.49)}
     evidence = {"main": TaskEvidence(0.0, "", old=paired(-0.01), new=paired(0.3), new_after_refit=paired(-0.2))}

@@ -144,6 +144,18 @@ def test_drift_goes_through_a_sliding_window_once_the_next_rows_confirm_it(agenc
     assert decisions == ["held", "promoted", "promoted"]
 
 
+def test_drift_is_confirmed_though_the_window_has_slid_past_all_old_rows(agency):
+    decisions = []
+    for gone, new in [((0, 1), (4, 5)), ((2, 3), (6, 7))]:
+        for number in gone:
+            (agency.data / f"{number}.csv").unlink()
+        agency.export(new, drifted)
+        result = agency.retrain()
+        decisions.append(result.decision)
+    assert decisions == ["held", "promoted"]
+    assert result.row_changes["main"].unchanged == 0
+
+
 def test_drift_in_one_growing_file_is_confirmed_too(agency):
     decisions = []
     for number in (4, 5):
