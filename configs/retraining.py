@@ -74,7 +74,7 @@ class RetrainConfig(Section):
         4.0,
         gt=1,
         description="The same for a seasonal target, against the champion's predictions, and for the champion's "
-        "error where a rare target value has become common.",
+        "error where a rare target value has become common, also in a module's items.",
     )
     max_missing_rise: float = Field(0.4, gt=0, le=1, description="How far a column's missing share may rise.")
     max_unseen_share: float = Field(
