@@ -28,6 +28,7 @@ from data_sets import (
     stacked,
 )
 from faults import BROKEN
+from more_faults import MORE_BROKEN
 
 import shardfit
 
@@ -110,7 +111,7 @@ def main() -> None:
     for name, data in data_sets.items():
         nights = [("control", Night(name, "new", "a clean night", lambda r: r))]
         nights += [("blind", night) for night in BLIND if night.data == name]
-        nights += [("broken", night) for night in BROKEN if night.data == name]
+        nights += [("broken", night) for night in BROKEN + MORE_BROKEN if night.data == name]
         nights += [("harmless", night) for night in harmless(name, data)]
         with tempfile.TemporaryDirectory() as folder:
             champion = Path(folder) / "champion"
