@@ -119,6 +119,9 @@ class Kind(Protocol):
     def check_files(self) -> None:
         """Refuse what shows to be wrong without reading any row."""
 
+    def partial_columns(self, champion: Champion) -> dict[str, list[str]]:
+        """List, by task, the columns that are new to the champion and that only some training files have."""
+
     def describe_data(self) -> object:
         """Return a JSON value that changes whenever the data does."""
 

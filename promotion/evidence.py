@@ -56,6 +56,8 @@ class TaskEvidence:
     # if it has learnt them, with the champion counted as untrained.
     old_and_unknown: Paired | None = None
     unknown: UnknownRows = UnknownRows.LEARNT
+    # What shows that a class label of the new rows stands for a missing one.
+    placeholder: str | None = None
     # On new dev rows, before any refit, and on new reference rows, after it.
     new: Paired | None = None
     new_after_refit: Paired | None = None

@@ -1,7 +1,7 @@
 """Whether a module's items are broken, judged part by part against those that a model was trained on."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -44,15 +44,14 @@ def faults_of_items(trained: ItemProfile, now: ItemProfile, limits: RetrainConfi
 
 
 def placeholders_in_items(
-    old: Iterable[Any], new: Iterable[Any], loss_at: Callable[[Positions], float], limits: RetrainConfig
+    before: Mapping[str, Floats], new: Iterable[Any], loss_at: Callable[[Positions], float], limits: RetrainConfig
 ) -> Iterator[str]:
     """Yield a sentence for each number that has filled many `new` items, if the champion gets those far wrong.
 
-    That is a cap on the target, or a value that stands for a missing one. `loss_at` gives the champion's loss on the
-    new items at some places.
+    That is a cap on the target, or a value that stands for a missing one. `before` has the old items' amounts by part,
+    and `loss_at` gives the champion's loss on the new items at some places.
     """
-    before = _amounts_by_part(old)
-    for name, amounts in _amounts_by_part(new).items():
+    for name, amounts in amounts_by_part(new).items():
         if name not in before or name in limits.unchecked:
             continue
         value, share = commonest_of(amounts)
@@ -70,7 +69,7 @@ def placeholders_in_items(
             )
 
 
-def _amounts_by_part(items: Iterable[Any]) -> dict[str, Floats]:
+def amounts_by_part(items: Iterable[Any]) -> dict[str, Floats]:
     """Collect the parts that are one floating-point number in every item, as the target of a regression is."""
     found = defaultdict(list)
     count = 0

@@ -131,13 +131,7 @@ def find_task_files(
     The header of a file that `memory` knows is not read again.
     """
     key = f"tasks.{name}"
-    splits = open_splits(sources or look_up_sources(name, task), task)
-    if task.kind.inputs.is_table:
-        wanted = _spelling_of_columns(splits["train"], task)
-        splits = {
-            split: [replace(file, wanted=wanted, ignored=task.ignore) for file in files]
-            for split, files in splits.items()
-        }
+    splits = _opened_alike(sources or look_up_sources(name, task), task)
     headers = _distinct_headers(splits, memory)
     if task.kind.inputs.is_sentence:
         return TaskFiles(name, task, splits, [], [])
@@ -153,6 +147,27 @@ def find_task_files(
         for columns, file in headers[split].items():
             require_columns(str(file), columns, inputs, f"Add it to the file, or list it under {key}.ignore")
     return TaskFiles(name, task, splits, inputs, nameless, first_columns)
+
+
+def columns_of_some_files(task: TaskConfig, sources: Mapping[str, Sequence[Source]], memory: FileCache) -> list[str]:
+    """List the columns that only some of a table's training files have, but for those that the task's settings name."""
+    if not task.kind.inputs.is_table:
+        return []
+    headers = [set(columns) for columns in _distinct_headers(_opened_alike(sources, task), memory)["train"]]
+    named = {*task.named_columns.values(), *task.key, *task.ignore, *task.categorical, *(task.text_columns or ())}
+    partial = set.union(*headers) - set.intersection(*headers) - named
+    return sorted(column for column in partial if not column.startswith(NAMELESS))
+
+
+def _opened_alike(sources: Mapping[str, Sequence[Source]], task: TaskConfig) -> Splits:
+    """Make a reader for each file of each split. Those of a table spell their columns in the same way."""
+    splits = open_splits(sources, task)
+    if not task.kind.inputs.is_table:
+        return splits
+    wanted = _spelling_of_columns(splits["train"], task)
+    return {
+        split: [replace(file, wanted=wanted, ignored=task.ignore) for file in files] for split, files in splits.items()
+    }
 
 
 def _spelling_of_columns(train: Sequence[TableFile], task: TaskConfig) -> tuple[str, ...]:

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, cached_property
 
 from shardfit.kinds.ancestors import Champion
-from shardfit.kinds.protocol import Kind
+from shardfit.kinds.protocol import Kind, Review
 from shardfit.promotion.decay import has_decayed, has_decayed_as_far
 from shardfit.promotion.limits import MOST_SHOWN
-from shardfit.storage.registry.entries import Acceptance, Decision, NewRows, Undecided
+from shardfit.storage.registry.entries import Acceptance, Decision, Undecided
 from shardfit.storage.registry.file_lists import FileLists
 from shardfit.storage.registry.registry import Registry
 
@@ -29,31 +29,36 @@ class BadFiles:
         Those are the files that the champion's data lacked, and that are `named` or are mentioned in the `reason`.
         """
         wanted = set(named)
-        return {name: sha256 for name, sha256 in self._arrived.items() if name in wanted or mentions(reason, name)}
+        return {name: sha256 for name, sha256 in self.arrived.items() if name in wanted or mentions(reason, name)}
 
     def all_new(self) -> dict[str, str]:
         """Give the hashes of the new files, unless an old one has changed and may as well be the cause."""
         known = self._of_the_champion or {}
         if any(known[name] != sha256 for name, sha256 in self._tonight.items() if name in known):
             return {}
-        return dict(self._arrived)
+        return dict(self.arrived)
 
     @property
     def blamed(self) -> list[str]:
-        """The files that stopped a night, and are still as they were."""
-        return list(self._stop_of_each_file())
+        """The files that stopped a night, are still as they were, and can be left out."""
+        return [name for name in self._stop_of_each_file() if name in self.arrived]
+
+    @property
+    def are_present(self) -> bool:
+        """Whether tonight has a file that stopped a night, also if none can be left out since no old file is left."""
+        return bool(self._stop_of_each_file())
 
     @property
     def has_other_new_files(self) -> bool:
         """Whether a file has arrived that is not blamed, so that a night can go on without those that are."""
-        return len(self.blamed) < len(self._arrived)
+        return len(self.blamed) < len(self.arrived)
 
-    def like(self, score_new_files: Callable[[], Mapping[str, NewRows]]) -> list[str]:
+    def like(self, review_new_files: Callable[[], Review]) -> list[str]:
         """List the blamed files on which the champion did about as badly as it does on the other new files.
 
-        `score_new_files` gives its scores on those, by task. It is called only if a stop has scores to compare with.
+        `review_new_files` gives its scores on those. It is called only if a stop has scores to compare with.
         """
-        scored = cache(score_new_files)
+        scored = cache(lambda: review_new_files().on_new_rows)
         alike = []
         for name, stop in self._stop_of_each_file().items():
             entry = self._registry.entries[stop]
@@ -97,7 +102,7 @@ class BadFiles:
                 stop_of = {name: stop for name, stop in stop_of.items() if name not in accepted}
             elif isinstance(entry, Decision | Undecided):
                 for name, sha256 in entry.blamed.items():
-                    if self._arrived.get(name) == sha256:
+                    if self._new.get(name) == sha256:
                         stop_of.setdefault(name, number)
         return stop_of
 
@@ -113,18 +118,21 @@ class BadFiles:
             return None
         return FileLists(self._registry.home).read(self._registry.promotions[number].fingerprints.data)
 
-    @cached_property
-    def _arrived(self) -> dict[str, str]:
-        """The hash of each file whose name and content the champion's data lacked.
+    @property
+    def arrived(self) -> dict[str, str]:
+        """The hash of each file that is new to the champion, unless all are.
 
-        It is empty if the champion's files are not known, or if all of tonight's files are new.
+        With no old file left, as when a query gives a new one each night, there is nothing to go on with.
         """
+        return self._new if len(self._new) < len(self._tonight) else {}
+
+    @cached_property
+    def _new(self) -> dict[str, str]:
+        """The hash of each file whose name and content the champion's data lacked, if that is known."""
         if (known := self._of_the_champion) is None:
             return {}
         hashes = set(known.values())
-        found = {name: each for name, each in self._tonight.items() if name not in known and each not in hashes}
-        # With no old file left, as when a query gives a new one each night, there is nothing to go on with.
-        return found if len(found) < len(self._tonight) else {}
+        return {name: each for name, each in self._tonight.items() if name not in known and each not in hashes}
 
 
 def mentions(text: str, file: str) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from shardfit.flows.training.recipe import Recipe
 from shardfit.kinds.protocol import Challenger, Night, Review
+from shardfit.promotion.decay import has_decayed
 from shardfit.promotion.evidence import ByTask, Circumstances, Comparison
 from shardfit.promotion.gate import Ruling
 from shardfit.promotion.limits import CLEAR_ERRORS, CLEAR_LOSS, MOST_PROMOTIONS, MOST_UNLUCKY_NIGHTS
@@ -30,13 +31,20 @@ class Judgement:
 
 
 def circumstances_of(
-    night: Night, review: Review, allowed: ByTask, registry: Registry, tonight: Fingerprints
+    night: Night,
+    review: Review,
+    allowed: ByTask,
+    registry: Registry,
+    tonight: Fingerprints,
+    *,
+    lacks_files: bool = False,
 ) -> Circumstances:
     """Gather what the gate needs to know of earlier nights, and of what has changed since the champion's.
 
     `allowed` has the challenger's dev scores, less the optimism that comes from choosing on dev rows. A lost night is
     other data whose challenger did not replace this champion. After one, new labels or ids (`has_grown`) no longer
-    count, and after several, nor do new rows on which the champion does as usual.
+    count, and after several, nor do new rows on which the champion does as usual. `lacks_files` says that files are
+    left out.
     """
     if night.champion is None:
         return Circumstances(night.kind.baseline, allowed)
@@ -47,10 +55,13 @@ def circumstances_of(
     decisions = [entry for entry in registry.since_the_champion() if isinstance(entry, Decision)]
     lost_nights = len({each.fingerprints.data for each in decisions} - {tonight.data})
     usual = [task for task, each in review.on_new_rows.items() if _are_usual(each)]
+    changes = [rows.index().changes for rows in night.rows.values()]
+    # A sliding window that lacks a file has fewer rows, and sound new files are not to blame for the loss.
+    is_short_of_rows = lacks_files and any(each and each.vanished > each.new for each in changes)
     return Circumstances(
         baseline=night.kind.baseline,
         allowed=allowed,
-        has_same_data=all(_is_unchanged(rows.index().changes) for rows in night.rows.values()),
+        has_same_data=all(map(_is_unchanged, changes)),
         has_same_settings=has_same_settings,
         has_grown=review.has_grown and not review.fails_on_new_rows and not lost_nights,
         is_accepted=registry.has_accepted(tonight.data),
@@ -60,20 +71,22 @@ def circumstances_of(
         earlier_changes={
             task: [each.on_old_rows[task].change for each in earlier if task in each.on_old_rows] for task in night.rows
         },
-        has_usual_new_rows=usual if lost_nights < MOST_UNLUCKY_NIGHTS else [],
+        has_usual_new_rows=usual if lost_nights < MOST_UNLUCKY_NIGHTS or is_short_of_rows else [],
     )
 
 
 def _promotions_by_data_alone(registry: Registry) -> list[Decision]:
-    """List the promotions at which the challenger had its champion's settings, and no check was waived.
+    """List the promotions at which the challenger had its champion's settings, and the new rows were like the old.
 
-    Only those show how far luck moves the error, since a gain or a loss by other settings is no luck.
+    Only those show how far luck moves the error, since a gain or a loss by other settings, by drift or with a check
+    waived is no luck.
     """
     settings = {number: each.fingerprints.settings for number, each in registry.promotions.items()}
     return [
         each
         for each in registry.promotions.values()
         if each.against and settings.get(each.against) == each.fingerprints.settings and not each.waived
+        if not any(map(has_decayed, each.champion_on_new_rows.values()))
     ]
 
 

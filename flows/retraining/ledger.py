@@ -12,7 +12,6 @@ from shardfit.core.errors import DamageError, InputError, ShardfitError
 from shardfit.core.locations import redacted, redacted_within
 from shardfit.data.datasets.prepared import TaskData, profiles_in
 from shardfit.data.rows.keyed_rows import KeyedRows
-from shardfit.data.rows.old_rows import are_still_there
 from shardfit.flows.retraining.bad_files import BadFiles, arrival_sentences, left_out_sentence
 from shardfit.flows.retraining.judgement import Judgement
 from shardfit.flows.retraining.stops import BrokenDataError, broken_data_error, require_dev_rows, require_dev_settings
@@ -24,6 +23,7 @@ from shardfit.kinds.protocol import Kind
 from shardfit.promotion.data_review import Finding, sentences_of
 from shardfit.promotion.drift import Drift
 from shardfit.promotion.gate import Ruling
+from shardfit.promotion.old_rows import are_still_there
 from shardfit.storage.models.model_folder import read_profiles
 from shardfit.storage.registry.entries import Acceptance, Attempt, Decision, Fingerprints, Flaw, Undecided
 from shardfit.storage.registry.file_lists import FileLists
@@ -195,7 +195,8 @@ class Ledger:
         faults = [each for each in harmful if (each.file, each.column) not in accepted]
         if faults and not self.is_accepted:
             self._traces.findings = flaws
-            raise broken_data_error(self._champion_number, sentences_of(faults))
+            left_out = [left_out_sentence(self.left_out)] if self.left_out else []
+            raise broken_data_error(self._champion_number, [*sentences_of(faults), *left_out])
         for sentence in sentences_of(harmful):
             announce(Notice(f"Accepted: {sentence}"))
         for sentence in sentences_of(each for each in findings if not each.is_harmful):

@@ -11,6 +11,7 @@ from shardfit.data.rows.variants import is_mostly_seen
 from shardfit.flows.retraining.half_lives import choose_half_life, tasks_to_choose_for, with_standing_choice
 from shardfit.flows.retraining.judgement import Judgement, circumstances_of
 from shardfit.flows.retraining.ledger import Ledger
+from shardfit.flows.retraining.new_columns import ignored_sentences, ignoring
 from shardfit.flows.retraining.updates import best_update, is_an_update, obstacles_to_an_update, reasons_to_start_afresh
 from shardfit.flows.runtime.progress import Notice, Status, announce
 from shardfit.flows.runtime.run_page import RunPage
@@ -25,7 +26,6 @@ from shardfit.promotion.evidence import Comparison
 from shardfit.promotion.gate import check_gate, decide
 from shardfit.promotion.segments import held_to_segments
 from shardfit.reports.trackers import Trackers
-from shardfit.storage.registry.entries import NewRows
 from shardfit.storage.runs.results import TrainResult
 from shardfit.storage.runs.run import Run
 from shardfit.tasks.engines import Engine
@@ -49,6 +49,8 @@ def judge_data(venue: Venue, kind: Kind, champion: Champion | None, *, is_suspec
     engine = venue.engine
     ledger = venue.ledger
 
+    partial_columns = kind.partial_columns(champion) if champion else {}
+    kind = ignoring(kind, partial_columns)
     kind.check_files()
     recipe = _read(venue, with_standing_choice(kind, champion), champion)
     ledger.note_rows(recipe, champion)
@@ -59,15 +61,18 @@ def judge_data(venue: Venue, kind: Kind, champion: Champion | None, *, is_suspec
 
     training = _Training(venue, night, review, recipe, is_suspect)
     if champion and kind.config.retrain.incremental:
-        return _judge_incrementally(training, champion)
-    return training.from_scratch()
+        judgement = _judge_incrementally(training, champion)
+    else:
+        judgement = training.from_scratch()
+    return _with_remark(judgement, " ".join(ignored_sentences(partial_columns)))
 
 
-def score_new_rows(venue: Venue, kind: Kind, champion: Champion) -> dict[str, NewRows]:
+def review_new_rows(venue: Venue, kind: Kind, champion: Champion) -> Review:
     """Score the champion on each task's new rows, without training anything."""
+    kind = ignoring(kind, kind.partial_columns(champion))
     kind.check_files()
     recipe = _read(venue, with_standing_choice(kind, champion), champion)
-    return review_step(venue.engine, Night(kind, recipe.rows, champion)).on_new_rows
+    return review_step(venue.engine, Night(kind, recipe.rows, champion))
 
 
 @dataclass(frozen=True)
@@ -188,7 +193,9 @@ def _train_and_judge(venue: Venue, night: Night, review: Review, recipe: Recipe,
     for note in comparison.notes:
         announce(Notice(note))
     allowed = _less_optimism(comparison, run, result, night.champion, config.training.directions)
-    circumstances = circumstances_of(night, review, allowed, ledger.registry, ledger.fingerprints)
+    circumstances = circumstances_of(
+        night, review, allowed, ledger.registry, ledger.fingerprints, lacks_files=bool(ledger.left_out)
+    )
     circumstances = replace(
         circumstances,
         is_suspect=is_suspect,

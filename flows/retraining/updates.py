@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 
 from shardfit.data.rows.keyed_rows import KeyedRows, Updates
-from shardfit.data.rows.old_rows import trace_old_rows
 from shardfit.flows.retraining.candidates import Candidate
 from shardfit.flows.runtime.progress import Status, announce
 from shardfit.flows.runtime.run_page import RunPage
@@ -12,6 +11,7 @@ from shardfit.flows.training.recipe import Recipe
 from shardfit.kinds.ancestors import Champion
 from shardfit.kinds.protocol import Review
 from shardfit.promotion.limits import CLEAR_ERRORS, FEWEST_COMPARED_ROWS, REWRITTEN_SHARE
+from shardfit.promotion.old_rows import trace_old_rows
 from shardfit.storage.registry.entries import Fingerprints
 from shardfit.storage.registry.registry import Registry
 from shardfit.tasks.engines import Engine

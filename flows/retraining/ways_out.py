@@ -1,19 +1,20 @@
 """What a night tries before it stops: whether the data is a repair, and whether it can do without a bad file."""
 
+from collections.abc import Collection
 from functools import partial
 from typing import NamedTuple
 
 from shardfit.core.errors import InputError
-from shardfit.data.rows.old_rows import trace_old_rows
 from shardfit.flows.retraining.bad_files import BadFiles, alike_sentence, left_out_sentence
 from shardfit.flows.retraining.judgement import Judgement
-from shardfit.flows.retraining.night import Venue, judge_data, score_new_rows
+from shardfit.flows.retraining.night import Venue, judge_data, review_new_rows
 from shardfit.flows.retraining.stops import BrokenDataError
 from shardfit.flows.runtime.progress import Notice, Status, announce
 from shardfit.flows.training.recipe import Recipe
 from shardfit.kinds.ancestors import Champion
 from shardfit.kinds.protocol import Kind
 from shardfit.promotion.limits import CLEAR_ERRORS, CLEAR_LOSS, REWRITTEN_SHARE
+from shardfit.promotion.old_rows import trace_old_rows
 from shardfit.storage.models.model_folder import write_profiles
 from shardfit.storage.registry.entries import Decision
 from shardfit.storage.runs.night_findings import NightFindings, write_night_findings
@@ -51,12 +52,12 @@ def _judge_night(venue: Venue, kind: Kind) -> Judgement:
     ledger = venue.ledger
     bad_files = ledger.bad_files
     assert bad_files is not None
-    if ledger.champion is None or ledger.waivers.accept_data or not bad_files.blamed:
+    if ledger.champion is None or ledger.waivers.accept_data or not bad_files.are_present:
         return _judge_or_repair(venue, kind, is_suspect=False)
     if not bad_files.has_other_new_files:
         return _judge_together(venue, kind)
     ledger.left_out = bad_files.blamed
-    alike = bad_files.like(partial(score_new_rows, venue, kind.without(bad_files.blamed), ledger.champion))
+    alike = bad_files.like(partial(review_new_rows, venue, kind.without(bad_files.blamed), ledger.champion))
     if not alike:
         return _judge_apart(venue, kind, bad_files)
     announce(Notice(alike_sentence(alike)))
@@ -78,11 +79,13 @@ def _judge_apart(venue: Venue, kind: Kind, bad_files: BadFiles) -> Judgement:
     ledger = venue.ledger
     tried = bad_files.to_try_again()
     ledger.left_out = [name for name in bad_files.blamed if name not in tried]
+    cause = "The champion still cannot predict their labels."
     try:
-        with_them = _judge_or_repair(venue, kind.without(ledger.left_out), is_suspect=True)
-        if with_them.ruling.passes:
-            return with_them
-        cause = with_them.ruling.reason
+        if not _are_still_unpredictable(venue, kind, bad_files, tried):
+            with_them = _judge_or_repair(venue, kind.without(ledger.left_out), is_suspect=True)
+            if with_them.ruling.passes:
+                return with_them
+            cause = with_them.ruling.reason
     except BrokenDataError as error:
         cause = error.causes
     except InputError as error:
@@ -91,6 +94,16 @@ def _judge_apart(venue: Venue, kind: Kind, bad_files: BadFiles) -> Judgement:
     announce(Status(f"With {', '.join(tried)}: {cause}"))
     ledger.left_out = bad_files.blamed
     return _judge_or_repair(venue, kind.without(bad_files.blamed), is_suspect=False)
+
+
+def _are_still_unpredictable(venue: Venue, kind: Kind, bad_files: BadFiles, names: Collection[str]) -> bool:
+    """Whether the champion's predictions are of no use on these files, taken without the other new ones.
+
+    A model may shrug off some random labels. But among its reference rows, they would hide the harm of later faults.
+    """
+    assert venue.ledger.champion is not None
+    alone = kind.without([name for name in bad_files.arrived if name not in names])
+    return bool(review_new_rows(venue, alone, venue.ledger.champion).fails_on_new_rows)
 
 
 def _judge_or_repair(venue: Venue, kind: Kind, *, is_suspect: bool) -> Judgement:
@@ -111,7 +124,7 @@ def _judge_or_repair(venue: Venue, kind: Kind, *, is_suspect: bool) -> Judgement
 
 
 def _ancestor_with_these_rows(venue: Venue, kind: Kind) -> Champion | None:
-    """Find the newest kept ancestor of the champion whose rows tonight's data has gone back to, or return None.
+    """Find the kept ancestor of the champion whose rows tonight's data has gone back to, or return None.
 
     That is a repair: the champion was trained on faulty rows, which are now put right. The ancestor is then the fair
     judge of a challenger. Missing rows alone are no repair, unless a version since that ancestor did clearly worse on
@@ -126,6 +139,8 @@ def _ancestor_with_these_rows(venue: Venue, kind: Kind) -> Champion | None:
         return None
     # An export that merely lacks the newest rows is stale, unless those rows did harm.
     may_be_a_repair = since_champion.has_changed_rows
+    judge = None
+    least_share = REWRITTEN_SHARE
     for ancestor in ledger.ancestors():
         promotion = ledger.registry.promotions[descendant.version.number]
         did_harm = any(each.is_loss(CLEAR_LOSS, CLEAR_ERRORS) for each in promotion.on_old_rows.values())
@@ -133,10 +148,15 @@ def _ancestor_with_these_rows(venue: Venue, kind: Kind) -> Champion | None:
             may_be_a_repair = True
         if not may_be_a_repair:
             may_be_a_repair = BadFiles(ledger.registry, kind).has_replaced_a_file(descendant, ancestor)
-        if may_be_a_repair and _rewriting_since(venue, kind, ancestor).share < REWRITTEN_SHARE:
-            return ancestor
+        share = _rewriting_since(venue, kind, ancestor).share if may_be_a_repair else 1.0
+        # The first that comes near may have had the first of the faulty rows, so its parent is tried too.
+        if share < least_share:
+            judge = ancestor
+            least_share = share
+        elif judge:
+            break
         descendant = ancestor
-    return None
+    return judge
 
 
 def _rewriting_since(venue: Venue, kind: Kind, version: Champion) -> _Rewriting:
@@ -150,8 +170,11 @@ def _rewriting_since(venue: Venue, kind: Kind, version: Champion) -> _Rewriting:
     has_changed_rows = False
     for task, old in version.tasks.items():
         changes = recipe.rows[task].index().changes
-        if old.rows is None or changes is None or not (changes.unchanged or changes.changed):
+        if old.rows is None or changes is None:
             return _Rewriting(share=1.0, has_changed_rows=True)
-        share = max(share, trace_old_rows(old.rows, recipe.rows[task]).rewritten)
+        history = trace_old_rows(old.rows, recipe.rows[task])
+        if history.is_replaced:
+            return _Rewriting(share=1.0, has_changed_rows=True)
+        share = max(share, history.rewritten)
         has_changed_rows = has_changed_rows or bool(changes.changed)
     return _Rewriting(share, has_changed_rows)

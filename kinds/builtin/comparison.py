@@ -16,7 +16,6 @@ from shardfit.data.datasets.task_files import TaskFiles
 from shardfit.data.rows.disk_array import Array, DiskArray, is_among, mapped_rows, selected
 from shardfit.data.rows.keyed_rows import KeyedRows, with_their_marks
 from shardfit.data.rows.marks import RowMark, has
-from shardfit.data.rows.old_rows import OldRows, trace_old_rows
 from shardfit.data.rows.reference import KEY, ReferenceRows
 from shardfit.kinds.ancestors import Champion
 from shardfit.kinds.builtin.age_weights import LEAST_WEIGHT, OldWeights, own_weights
@@ -26,13 +25,17 @@ from shardfit.kinds.builtin.typed_rows import TypedRows, without_holdout_columns
 from shardfit.kinds.protocol import Challenger, Night, Review
 from shardfit.learning.inputs.number_matrix import with_named_numbers
 from shardfit.learning.networks.network import Network
-from shardfit.learning.profiles.named_rows import score_rows
+from shardfit.learning.profiles.named_rows import encode_inputs, score_rows
+from shardfit.learning.profiles.profiles import TARGET
 from shardfit.learning.profiles.row_sample import RowSample
 from shardfit.learning.targets.base import Target
+from shardfit.learning.targets.classes import ClassTarget
 from shardfit.learning.targets.row_weights import with_weights
 from shardfit.promotion.evidence import Comparison, Paired, TaskEvidence
 from shardfit.promotion.folds import FoldScores
 from shardfit.promotion.limits import FEWEST_COMPARED_ROWS, MOST_COMPARED_ROWS
+from shardfit.promotion.old_rows import OldRows, trace_old_rows
+from shardfit.promotion.placeholder_labels import LabelledRows, placeholder_label
 from shardfit.promotion.remarks import lacking_outputs, unpredicted_labels
 from shardfit.serving.addresses import trusted_address
 from shardfit.storage.fs.store import Store
@@ -192,6 +195,7 @@ class _Judge:
             evidence = TaskEvidence(history.rewritten, self._with_common_values(history.text), history.is_replaced)
             reference = self._reference_rows(earlier, history)
             evidence.old = self._on_old_rows(earlier, history, reference)
+            evidence.placeholder = self._placeholder_label(reference) if reference else None
             moved = self._with_new_dates(reference) if reference else None
             if moved:
                 evidence.old_at_new_dates = self._compare((self._final, moved))
@@ -202,6 +206,26 @@ class _Judge:
             evidence.old = self._on_old_dev_sample(self._old.prepared)
             return evidence
         return TaskEvidence(0.0, "")
+
+    def _placeholder_label(self, reference: pa.Table) -> str | None:
+        """Describe a class label that was rare in the `reference` rows, and now stands for a missing one."""
+        # If the newest rows are held out, only a refit has learnt their labels.
+        network = self._final.challenger if self._rows.index().time else self._picked.challenger
+        target = network.tasks[self._task].target
+        if not isinstance(target, ClassTarget):
+            return None
+
+        def labelled(rows: pa.Table) -> LabelledRows:
+            def probabilities(label: int) -> Array:
+                outputs = network.infer(self._task, encode_inputs(network.tasks[self._task], rows))
+                return target.finish(outputs)[:, label].numpy()
+
+            return LabelledRows(target.for_scoring(rows[TARGET])["target"].numpy(), probabilities)
+
+        new = self._new_rows(self._rows.marks(), RowMark.FAIR)
+        if not len(new):
+            return None
+        return placeholder_label(labelled(reference), labelled(new), lambda label: listed([target.labels[label]]))
 
     def _history_of(self, earlier: KeyedRows) -> OldRows:
         """Trace which of the champion's rows have changed, vanished, or only aged out before tonight's first date."""

@@ -12,11 +12,13 @@ import torch
 from shardfit.configs.schema import Config
 from shardfit.core.errors import DamageError
 from shardfit.data.columns.id_names import may_identify_people
+from shardfit.data.columns.layout import layout_of
 from shardfit.data.datasets.identity import describe_model
 from shardfit.data.datasets.prepared import Prepared, TaskData
 from shardfit.data.datasets.task_files import (
     FileIds,
     TaskFiles,
+    columns_of_some_files,
     file_ids,
     file_memory,
     find_task_files,
@@ -28,7 +30,7 @@ from shardfit.data.rows.keyed_rows import KeyedRows, RowBlocks, with_their_marks
 from shardfit.data.rows.keying import EarlierRows, FoundRows
 from shardfit.data.rows.marks import RowMark, has
 from shardfit.data.rows.reference import KEY, ReferenceRows
-from shardfit.kinds.ancestors import Ancestor
+from shardfit.kinds.ancestors import Ancestor, Champion
 from shardfit.kinds.builtin.comparison import compare_networks
 from shardfit.kinds.builtin.dev_scores import check_segment_columns, lone_breakdowns
 from shardfit.kinds.builtin.migration import encoded_rows
@@ -40,6 +42,7 @@ from shardfit.kinds.builtin.typed_rows import Parsed, TypedRows, is_a_holdout_co
 from shardfit.kinds.protocol import Challenger, Night, Refit, Review
 from shardfit.kinds.run_spec import RunSpec
 from shardfit.learning.inputs.number_matrix import with_named_numbers
+from shardfit.learning.networks.task_schema import TaskSettings
 from shardfit.promotion.evidence import Comparison
 from shardfit.storage.fs.file_hashes import FileCache
 from shardfit.storage.fs.json_records import digest
@@ -122,6 +125,19 @@ class BuiltinKind:
     def check_files(self) -> None:
         """Refuse a column of `retrain.segments` that the files lack."""
         check_segment_columns(self.files.values(), self.config.retrain.segments)
+
+    def partial_columns(self, champion: Champion) -> dict[str, list[str]]:
+        """List, by task, the columns that are new to the champion and that only some training files have."""
+        found = {}
+        for name, old in champion.tasks.items():
+            task = self.config.tasks[name]
+            partial = columns_of_some_files(task, self._sources[name].splits, header_memory(self.config, name))
+            if not partial:
+                continue
+            known = layout_of(champion.stored.tasks[old.task], TaskSettings.of(task)).input_columns
+            if new := [column for column in partial if column not in known]:
+                found[name] = new
+        return found
 
     def describe_data(self) -> object:
         """Identify each task's files by their content, as a JSON value that changes whenever the data does."""

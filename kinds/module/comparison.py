@@ -12,7 +12,6 @@ from shardfit.core.errors import InputError
 from shardfit.core.figures import figure
 from shardfit.data.rows.disk_array import Array, DiskArray
 from shardfit.data.rows.marks import RowMark, has
-from shardfit.data.rows.old_rows import trace_old_rows
 from shardfit.kinds.module.champion import ModuleChampion
 from shardfit.kinds.module.data import Selection
 from shardfit.kinds.module.dev_comparison import add_champion
@@ -23,7 +22,7 @@ from shardfit.kinds.module.evaluations import (
     least_scale,
     other_metrics,
 )
-from shardfit.kinds.module.labels import labels_follow_inputs
+from shardfit.kinds.module.labels import labelled_items, labels_follow_inputs
 from shardfit.kinds.module.reference import KeptItems, reference_items
 from shardfit.kinds.module.scoring import Match, OtherModel, Scorer
 from shardfit.kinds.module.segments import module_breakdown
@@ -35,6 +34,8 @@ from shardfit.learning.modules.predicting import ANSWERED_ITEMS, answers_to
 from shardfit.learning.modules.scores import Scores
 from shardfit.promotion.evidence import Comparison, Paired, TaskEvidence, UnknownRows
 from shardfit.promotion.limits import KEPT_CORRELATION, MOST_COMPARED_ROWS
+from shardfit.promotion.old_rows import trace_old_rows
+from shardfit.promotion.placeholder_labels import placeholder_label
 from shardfit.serving.addresses import trusted_address
 from shardfit.serving.module_model import ModuleAddress
 from shardfit.storage.fs.store import Store
@@ -42,13 +43,13 @@ from shardfit.storage.models.dev_values import ScoredWeights, write_dev_values
 
 
 class _OnOldItems(NamedTuple):
-    """The scores of untrained weights, the challenger and the champion on so many items.
+    """The scores of untrained weights, the challenger and the champion on some `items`, as the challenger makes them.
 
     After an edit the champion may have two: `as_trained`, and `with_tonights_loss` if its weights still fit. `theirs`
     is the one with the lower loss.
     """
 
-    items: int
+    items: Items
     base: Scores
     ours: Scores
     theirs: Scores
@@ -125,12 +126,15 @@ def _evidence(
     old_rows = night.champion.tasks[task].rows
     if not (old_rows and champion.rows.index.changes):
         return None
-    with reference_items(old_rows, champion.origin.traits) as kept:
+    history = trace_old_rows(old_rows, night.rows[task])
+    # A champion that cannot be run has stored scores, which are of all its reference rows.
+    is_aged = history.is_aged if champion.rival else None
+    with reference_items(old_rows, champion.origin.traits, is_aged) as kept:
         on_old = _on_old_items(kept, champion, trained, score) if kept else None
+        placeholder = _placeholder_label(on_old.items, champion, challenger, score) if on_old else None
     if not (champion.rival or on_old or champion.is_edited):
         return None
-    history = trace_old_rows(old_rows, night.rows[task])
-    evidence = TaskEvidence(history.rewritten, history.text, history.is_replaced)
+    evidence = TaskEvidence(history.rewritten, history.text, history.is_replaced, placeholder=placeholder)
     if history.vanished:
         evidence.history += " Items have no ids, so one whose label or input changed counts as gone."
     evidence.may_hide_harm = champion.is_loss_in_doubt
@@ -147,12 +151,28 @@ def _evidence(
     return evidence
 
 
+def _placeholder_label(old: Items, champion: ModuleChampion, challenger: ModuleLearner, score: Scorer) -> str | None:
+    """Describe a class label that was rare in the `old` items, and now stands for a missing one."""
+    new = _new_dev_items(champion, champion.rows.marks)
+    before = labelled_items(challenger, old, score.data.batch_size)
+    if not (before and score.data.can_score(new)):
+        return None
+    sample = new.items(challenger, score.copies).sample(MOST_COMPARED_ROWS).shuffled()
+    now = labelled_items(challenger, sample, score.data.batch_size)
+    return placeholder_label(before, now, lambda label: f"number {label}") if now else None
+
+
+def _new_dev_items(champion: ModuleChampion, marks: Array) -> Selection:
+    """Select the dev items that are new to the champion, and that neither model trains on, by their `marks`."""
+    return champion.rows.selection(has(marks, RowMark.NEW) & has(marks, RowMark.FAIR))
+
+
 def _reason_to_hold(champion: ModuleChampion, found: Scores) -> str:
     """Say that an edit has left no score by which to compare the champion with the challenger, which has `found`."""
     return (
         f"Since {champion.edit}, its dev loss of {figure(found.loss)} may not measure what the champion's "
-        f"{figure(champion.dev['loss'])} did, and they share no other metric. Once both models' steps return one, such "
-        "as accuracy or mae, edits are judged by that."
+        f"{figure(champion.dev['loss'])} did, and they share no other metric. Let step return one, such as accuracy "
+        "or mae. Once a version that has it is approved, edits are judged by that."
     )
 
 
@@ -229,7 +249,7 @@ def _on_old_items(
     base = score.of_items(score.untrained, ours, size)
     as_trained = score.of_items(rival.learner, theirs, size) if rival else champion.all_stored_dev_scores()
     if champion.with_tonights_loss:
-        return _OnOldItems(len(ours), base, own, as_trained, as_trained, as_trained)
+        return _OnOldItems(ours, base, own, as_trained, as_trained, as_trained)
     # An edit may have made every loss smaller, or have broken the champion. So the lower of its two losses counts.
     rescored = _rescored(champion, theirs, score, size)
     candidates = [as_trained, rescored] if champion.is_comparable else [rescored]
@@ -237,7 +257,7 @@ def _on_old_items(
     if not usable:
         return None
     lowest = min(usable, key=lambda each: each.loss)
-    return _OnOldItems(len(ours), base, own, lowest, as_trained, rescored)
+    return _OnOldItems(ours, base, own, lowest, as_trained, rescored)
 
 
 def _rescored(champion: ModuleChampion, items: Items, score: Scorer, batch_size: int) -> Scores | None:
@@ -257,7 +277,7 @@ def _with_unknown_items(old: _OnOldItems, on_dev: Match, challenger: ModuleLearn
     """
     score = on_dev.score
     taken = max(len(on_dev.items), 1)
-    most = math.ceil(old.items * (on_dev.count - taken) / taken)
+    most = math.ceil(len(old.items) * (on_dev.count - taken) / taken)
     size = score.batch_size_for_pairs(challenger)
     untrained = score(score.untrained, on_dev.rest, most=most, batch_size=size)
     ours = score(challenger, on_dev.rest, most=most, batch_size=size)
@@ -272,7 +292,7 @@ def _match_new_items(champion: ModuleChampion, challenger: ModuleLearner, score:
     `marks` has each row's flags, of which NEW and FAIR say just that. Return None if the champion cannot be run, or if
     there are no such items or they lack a class that the dataset needs.
     """
-    new = champion.rows.selection(has(marks, RowMark.NEW) & has(marks, RowMark.FAIR))
+    new = _new_dev_items(champion, marks)
     if not (champion.rival and score.data.can_score(new)):
         return None
     return champion.rival.match(new, most=MOST_COMPARED_ROWS, batch_size=score.batch_size_for_pairs(challenger))
@@ -283,8 +303,8 @@ def _on_new_items(
 ) -> Paired | None:
     """Compare both models on new dev items. If `is_failing`, the champion is of no use on them.
 
-    The challenger has evidence of learning them only if its loss is near the champion's dev loss or their targets have
-    merely moved, and it wins back a fair part of any lead that the champion has lost.
+    The challenger has evidence of learning them only if their targets have merely moved, or if its loss is near the
+    champion's dev loss and it wins back a fair part of any lead that the champion has lost.
     """
     base = new.scores_of(new.score.untrained)
     ours = new.scores_of(challenger)
@@ -292,10 +312,10 @@ def _on_new_items(
     constant = new.score.constant_model(challenger)
     paired = compare_losses(base, ours, theirs, constant)
     is_unlearnt = _has_a_far_higher_loss(champion, ours, least_scale(base, constant))
-    if is_unlearnt and constant.has_squared_loss:
-        is_unlearnt = not _have_merely_moved(new, challenger, constant)
     if is_failing:
         is_unlearnt |= min(base.loss, theirs.loss) - ours.loss < KEPT_CORRELATION * champion.lead(base)
+    if is_unlearnt and constant.has_squared_loss:
+        is_unlearnt = not _have_merely_moved(new, challenger, constant)
     if paired and is_unlearnt:
         return replace(paired, challenger=paired.challenger.model_copy(update={"evidence": 0.0}))
     return paired

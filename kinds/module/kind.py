@@ -14,7 +14,7 @@ from shardfit.data.datasets.identity import describe_model
 from shardfit.data.datasets.prepared import TaskData
 from shardfit.data.rows.keyed_rows import KeyedRows, RowBlocks
 from shardfit.data.rows.keying import EarlierRows, FoundRows
-from shardfit.kinds.ancestors import Ancestor
+from shardfit.kinds.ancestors import Ancestor, Champion
 from shardfit.kinds.module.alignment import FoundItems
 from shardfit.kinds.module.comparison import compare_modules
 from shardfit.kinds.module.data import ItemData
@@ -83,6 +83,10 @@ class ModuleKind:
 
     def check_files(self) -> None:
         """Check nothing, since only the module can read its files."""
+
+    def partial_columns(self, champion: Champion) -> dict[str, list[str]]:
+        """List nothing, since only the module can read its files."""
+        return {}
 
     def describe_data(self) -> object:
         """List each split's files with their hashes, as a JSON value that changes whenever the data does."""

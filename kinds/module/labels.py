@@ -6,12 +6,14 @@ from contextlib import suppress
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from shardfit.core.errors import InputError
 from shardfit.learning.modules.ignored_labels import IgnoredLabels
 from shardfit.learning.modules.items import Items, Positions, array_of, parts_of
 from shardfit.learning.modules.learner import ModuleLearner
 from shardfit.promotion.limits import FEWEST_COMPARED_ROWS, KEPT_CORRELATION, SUSPECT_ERRORS
+from shardfit.promotion.placeholder_labels import LabelledRows
 
 # Under so many seeds, a loss whose targets are drawn at random shows different counts.
 _DRAWS = 8
@@ -66,6 +68,26 @@ def labels_follow_inputs(learner: ModuleLearner, items: Items, batch_size: int) 
         return None
     error = float(surplus.std()) / math.sqrt(len(surplus))
     return float(surplus.mean()) >= -SUSPECT_ERRORS * error
+
+
+def labelled_items(learner: ModuleLearner, items: Items, batch_size: int) -> LabelledRows | None:
+    """Collect the class labels of some items. Return None unless a cross-entropy gets one label for each item."""
+    labels = []
+    for start, seen in zip(range(0, len(items), batch_size), _batches(learner, items, batch_size), strict=True):
+        if seen.labels is None or seen.labels.shape != (min(batch_size, len(items) - start),):
+            return None
+        labels.append(seen.labels.long().masked_fill(seen.labels == seen.ignore_index, -1).cpu())
+
+    def probabilities(label: int) -> NDArray[np.float32]:
+        """Score the items again, which is seldom needed, so as not to keep the logits of every class."""
+        found = []
+        for seen in _batches(learner, items, batch_size):
+            assert seen.logits is not None
+            # With the batch's other items as the classes, the last batch has fewer.
+            found.append(seen.logits.float().softmax(1)[:, label : label + 1].sum(1).cpu())
+        return torch.cat(found).numpy()
+
+    return LabelledRows(torch.cat(labels).numpy(), probabilities) if labels else None
 
 
 def _count_targets(learner: ModuleLearner, items: Items, draws: int = 1) -> list[int]:

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardfit.core.errors import DamageError
+from shardfit.data.rows.disk_array import DiskArray, is_among, selected
 from shardfit.data.rows.holdout import MOST_REFERENCE_BYTES
 from shardfit.data.rows.keyed_rows import KeyedRows
 from shardfit.data.rows.marks import RowMark, has
@@ -81,27 +82,32 @@ class KeptItems:
 
 
 @contextmanager
-def reference_items(rows: KeyedRows, traits: Traits) -> Iterator[KeptItems | None]:
+def reference_items(rows: KeyedRows, traits: Traits, is_aged: DiskArray | None = None) -> Iterator[KeptItems | None]:
     """Copy the files that a version kept out of training to a scratch folder, and yield them for scoring.
 
-    Yield None if they are missing or damaged, or lack a class.
+    Rows that `is_aged` flags are left out. Yield None if the rest are missing or damaged, or lack a class.
     """
     with tempfile.TemporaryDirectory(prefix="shardfit-") as folder:
         try:
-            kept = _laid_out(rows, Path(folder), traits)
+            kept = _laid_out(rows, Path(folder), traits, is_aged)
         except DamageError:
             kept = None
         yield kept
 
 
-def _laid_out(rows: KeyedRows, folder: Path, traits: Traits) -> KeptItems | None:
+def _laid_out(rows: KeyedRows, folder: Path, traits: Traits, is_aged: DiskArray | None) -> KeptItems | None:
     """Copy the reference files into `folder`. Return None if there are none, or they lack a class's folder."""
     found = ReferenceRows(rows).read()
     if found is None:
         return None
     table, files = found
+    if is_aged is not None:
+        table = table.filter(~is_among(DiskArray.holding(table[KEY].to_numpy()), selected(rows.keys(), is_aged))[:])
+    if FILE_HASH in table.column_names:
+        left = set(table[FILE_HASH].to_pylist())
+        files = {name: block for name, block in files.items() if block.sha256 in left}
     paths = [folder / safe_relative_path(name) for name in files]
-    if traits.folders not in (None, folders_of(paths)):
+    if not len(table) or traits.folders not in (None, folders_of(paths)):
         return None
     for path, block in zip(paths, files.values(), strict=True):
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 
-from shardfit.core.errors import listed
+from shardfit.core.errors import InputError, listed
 from shardfit.data.rows.keyed_rows import KeyedRows
 from shardfit.data.rows.marks import RowMark, has
 from shardfit.kinds.ancestors import Champion
 from shardfit.kinds.module.champion import ModuleChampion
 from shardfit.kinds.module.data import Selection
+from shardfit.kinds.module.files import StoredFile
 from shardfit.kinds.module.inheritance import obstacle_to_inheriting
 from shardfit.kinds.module.scoring import Match, OtherModel, Scorer
 from shardfit.kinds.protocol import Night, Review
@@ -18,7 +20,7 @@ from shardfit.learning.modules.profile import ItemProfile
 from shardfit.learning.modules.scores import Scores
 from shardfit.learning.modules.traits import folders_of
 from shardfit.promotion.data_review import Finding
-from shardfit.promotion.item_checks import faults_of_items, lost_labels, placeholders_in_items
+from shardfit.promotion.item_checks import amounts_by_part, faults_of_items, lost_labels, placeholders_in_items
 from shardfit.promotion.limits import (
     CLEAR_ERRORS,
     CLEAR_EVIDENCE,
@@ -92,8 +94,7 @@ def _review_change(
     for number, text in enumerate(faults):
         review.findings.append(Finding(place, None, f"{change} {number}", text, is_worse or not tally.rows))
     if change == "new":
-        for number, text in enumerate(_placeholders(champion, champion.model, match.items, score)):
-            review.findings.append(Finding(place, None, f"placeholder {number}", text))
+        review.findings.extend(_placeholders(champion, match, place, score))
         has_an_error = tally.rows >= FEWEST_COMPARED_ROWS and math.isfinite(tally.standard_error)
         errors = {"loss": tally.standard_error} if has_an_error else {}
         review.on_new_rows[task] = registered.new_rows(task, count, tally.metrics(), errors, tally.rows)
@@ -101,22 +102,37 @@ def _review_change(
             review.fails_on_new_rows.append(task)
 
 
-def _placeholders(champion: ModuleChampion, model: OtherModel, new: Items, score: Scorer) -> Iterator[str]:
-    """Yield a sentence for each value that was rare in the champion's dev items, and fills many of the `new` ones.
+def _placeholders(champion: ModuleChampion, new: Match, place: str, score: Scorer) -> list[Finding]:
+    """Find each value that was rare in the champion's dev items, and fills many `new` ones which it gets far wrong.
 
-    `model` is the opened champion, which makes both sets of items and must get the new ones far wrong.
+    Each new file of items is tried alone first, so that sound files neither hide a bad one nor are blamed with it.
+    `place` names all the new items.
     """
+    assert champion.model is not None
+    model = champion.model
     earlier = champion.old_dev_items(still_held_out=False)
     if not score.data.can_score(earlier):
-        return
-    old = earlier.items(model.learner, score.copies)
-    sample = new.sample(PROFILED_ITEMS)
+        return []
+    amounts = amounts_by_part(earlier.items(model.learner, score.copies).profiled())
+    if not amounts:
+        return []
 
-    def loss_at(places: Positions) -> float:
-        """Score the champion on some items of the sample."""
-        return score.of_items(model.learner, sample.at(places)).loss
+    def findings_in(items: Items, place: str, file: str | None) -> list[Finding]:
+        sample = items.sample(PROFILED_ITEMS)
 
-    yield from placeholders_in_items(old.profiled(), sample.profiled(), loss_at, score.config.retrain)
+        def loss_at(places: Positions) -> float:
+            return score.of_items(model.learner, sample.at(places)).loss
+
+        texts = placeholders_in_items(amounts, sample.profiled(), loss_at, score.config.retrain)
+        return [Finding(place, file, f"placeholder {number}", text) for number, text in enumerate(texts)]
+
+    found = []
+    if champion.rows.are_items:
+        for file in _unknown_files(champion, new.taken):
+            # A dataset may need several files together.
+            with suppress(InputError):
+                found += findings_in(Selection([file]).items(model.learner, score.copies), file.name, file.name)
+    return found or findings_in(new.items, place, None)
 
 
 def _findings_without_a_model(champion: ModuleChampion, score: Scorer) -> Iterator[Finding]:
@@ -199,11 +215,15 @@ def _with_every_folder(champion: ModuleChampion, selection: Selection) -> Select
 
 def _example(champion: ModuleChampion, selection: Selection) -> str:
     """Name the last of the selected files that the champion did not have, or else the last of all."""
+    return (_unknown_files(champion, selection) or selection.files)[-1].name
+
+
+def _unknown_files(champion: ModuleChampion, selection: Selection) -> list[StoredFile]:
+    """List the selected files whose content the champion did not have."""
     known = set()
     if champion.data:
         known = {each.sha256 for files in champion.data.record.files.values() for each in files}
-    unknown = [each for each in selection.files if each.sha256 not in known]
-    return (unknown or selection.files)[-1].name
+    return [each for each in selection.files if each.sha256 not in known]
 
 
 def _has_lost_its_lead(champion: ModuleChampion, found: Scores, base: Scores) -> bool:

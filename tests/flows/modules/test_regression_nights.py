@@ -91,6 +91,15 @@ def test_a_cap_on_the_targets_stops_each_night_that_brings_it(tmp_path):
             shardfit.retrain(job)
 
 
+def test_sound_files_do_not_hide_a_placeholder_and_are_not_blamed_with_it(tmp_path):
+    job = project(tmp_path)
+    write_rows(tmp_path / "1.npy", 1, lambda targets: np.where(np.arange(len(targets)) % 8, targets, 0), count=200)
+    write_rows(tmp_path / "2.npy", 2, count=1600)
+    with pytest.raises(shardfit.InputError, match=r"1\.npy: part '1' of an item is 0"):
+        shardfit.retrain(job)
+    assert shardfit.retrain(job).row_changes["main"].new == 1600
+
+
 def test_a_rise_in_all_targets_is_promoted_once_the_next_rows_confirm_it(tmp_path):
     job = project(tmp_path)
     decisions = []
@@ -98,6 +107,17 @@ def test_a_rise_in_all_targets_is_promoted_once_the_next_rows_confirm_it(tmp_pat
         write_rows(tmp_path / f"{number}.npy", number, dearer)
         decisions.append(shardfit.retrain(job).decision)
     assert decisions == ["held", "promoted"]
+
+
+def test_reference_items_age_with_a_sliding_window(tmp_path):
+    job = project(tmp_path)
+    write_rows(tmp_path / "tuesday.npy", 1)
+    shardfit.retrain(job)
+    (tmp_path / "monday.npy").unlink()
+    write_rows(tmp_path / "wednesday.npy", 2)
+    shardfit.retrain(job, ["retrain.margin=-9"])
+    # Of Tuesday's 800 items, three in ten were held out.
+    assert Registry(shardfit.load_config(job)).promotions[3].on_old_rows["main"].rows == pytest.approx(240, abs=40)
 
 
 def test_held_items_do_not_confirm_their_own_drift_under_new_scaling(tmp_path):

@@ -305,6 +305,39 @@ def test_a_bad_file_does_not_keep_out_a_sound_one_that_was_blamed_later(agency, 
     assert [Path(name).name for name in agency.registry.decisions[-1].left_out] == ["4.csv"]
 
 
+def test_a_few_random_labels_stay_out_though_a_model_would_shrug_them_off(agency):
+    write(shuffled(flats(4, 300)), agency.data / "4.csv")
+    with pytest.raises(InputError, match="no longer follow"):
+        agency.retrain()
+    write(flats(5, 8000), agency.data / "5.csv")
+    result = agency.retrain()
+    assert (result.decision, result.row_changes["main"].new) == ("promoted", 8000)
+
+
+def test_a_bad_file_stays_suspect_when_a_window_has_lost_all_old_files(agency, monkeypatch):
+    agency.export([4], shuffled)
+    with pytest.raises(InputError, match=r"4\.csv"):
+        agency.retrain()
+    for number in range(4):
+        (agency.data / f"{number}.csv").unlink()
+    agency.export([5, 6, 7])
+    monkeypatch.setattr(
+        night, "decide", lambda _, tonight, __: Ruling("rejected" if tonight.is_suspect else "promoted", "")
+    )
+    assert agency.retrain().decision == "rejected"
+
+
+def test_a_repair_is_judged_by_the_last_version_that_had_no_faulty_row(agency):
+    write(capped(flats(4, 60)), agency.data / "4.csv")
+    agency.retrain(accept_data=True)
+    for number in (5, 6):
+        write(flats(number, 2000).eval("price = price / 2"), agency.data / f"{number}.csv")
+    assert agency.retrain(accept_data=True).version == 3
+    for number, count in [(4, 60), (5, 2000), (6, 2000)]:
+        write(flats(number, count), agency.data / f"{number}.csv")
+    assert "again as version 1 had them" in agency.retrain().reason
+
+
 def test_approving_one_file_does_not_let_another_in(agency, cli):
     agency.export([4], shuffled)
     assert cli(*agency.command("retrain"))[0] == 2
@@ -376,6 +409,20 @@ def test_only_a_new_column_that_the_challenger_leans_on_waits(agency):
     agency.export(range(5), lambda rows: rows.assign(floor=rows.index % 7, tax=rows.price / 5))
     result = agency.retrain()
     assert result.decision == "held" and "leans on the new column 'tax'" in result.reason
+
+
+def test_a_column_that_only_the_new_files_have_waits_for_the_others(agency):
+    def with_leak(rows):
+        return rows.assign(tax=rows.price / 10)
+
+    agency.export([4], with_leak)
+    result = agency.retrain()
+    changes = result.row_changes["main"]
+    assert (result.decision, changes.unchanged, changes.new) == ("promoted", 2000, 500)
+    assert "'tax' is ignored until every training file has it" in result.reason
+    assert agency.error() < 100
+    agency.export(range(6), with_leak)
+    assert "leans on the new column 'tax'" in agency.retrain().reason
 
 
 def test_a_removed_column_is_hidden_from_both_models(agency):

@@ -13,13 +13,13 @@ from shardfit.data.rows.disk_array import (
     is_among,
     mapped_rows,
     positions,
+    selected,
 )
 from shardfit.data.rows.keyed_rows import KeyedRows
 from shardfit.data.rows.marks import RowMark, has
 from shardfit.data.values.rows import counted
+from shardfit.promotion.limits import MOST_SHOWN, REWRITTEN_SHARE
 from shardfit.storage.runs.row_changes import RowChanges
-
-_MOST_NAMED_COLUMNS = 3
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class OldRows:
     is_aged: DiskArray
     rewritten: float
     text: str
-    # No row is left, and nothing shows that the data has merely moved on.
+    # Next to no row is left, and nothing shows that the data has merely moved on.
     is_replaced: bool = False
     # How many rows are gone other than by age.
     vanished: int = 0
@@ -58,10 +58,16 @@ def trace_old_rows(
     if not count_true(is_left):
         has_moved_on = times is not None and not count_rows(lambda each: each > start, times)
         return OldRows(is_aged, 0.0, "None of the old rows is left as it was.", is_replaced=not has_moved_on)
+    # With no time to tell them apart, some rows seem to be left only because a newer one is equal to them.
+    by_chance = int(REWRITTEN_SHARE * count) if times is None else 0
+    if count_true(is_left) <= by_chance:
+        return OldRows(is_aged, 0.0, "Hardly any of the old rows is left as it was.", is_replaced=True)
     if changes.vanished:
         if times is None:
-            times = mapped_rows(lambda places: places.astype(np.float64), positions(count))
-        oldest = min(times[span][is_left[span]].min(initial=np.inf) for span in is_left.spans())
+            times = positions(count)
+            (oldest,) = selected(times, is_left)[by_chance : by_chance + 1]
+        else:
+            oldest = min(times[span][is_left[span]].min(initial=np.inf) for span in is_left.spans())
         for span in is_left.spans():
             is_aged[span] = ~is_left[span] & (times[span] <= oldest)
     vanished = max(changes.vanished - count_true(is_aged), 0)
@@ -93,7 +99,7 @@ def _usual_repeats(earlier: KeyedRows, changes: RowChanges) -> float:
 def _described(changes: RowChanges, repeated: int, vanished: int) -> str:
     """Write sentences on the old rows that changed, were copied or vanished."""
     sentences = []
-    for name, count in islice(changes.columns.items(), _MOST_NAMED_COLUMNS):
+    for name, count in islice(changes.columns.items(), MOST_SHOWN):
         verb = "has" if count == 1 else "have"
         sentences.append(f"{counted(count, 'old row')} {verb} another {name!r}.")
     if repeated:
