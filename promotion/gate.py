@@ -71,10 +71,10 @@ def decide(comparison: Comparison, night: Circumstances, config: Config) -> Ruli
     confirmed = []
     if not (night.is_accepted or night.has_same_data or demands):
         for task, evidence in comparison.evidence.items():
-            if evidence.placeholder:
-                return Ruling("stopped", f"On {task!r} {evidence.placeholder}", losses)
             if failure := _unlearnable(task, comparison, night, config):
                 return _against_the_data(task, failure, evidence, night, losses)
+            if evidence.placeholder:
+                return Ruling("stopped", f"On {task!r} {evidence.placeholder}", losses)
             if (harm := _harm(task, evidence, night, config)) is None:
                 continue
             drift = find_drift(task, evidence, night)

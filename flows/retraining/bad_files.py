@@ -57,15 +57,19 @@ class BadFiles:
         """List the blamed files on which the champion did about as badly as it does on the other new files.
 
         `review_new_files` gives its scores on those. It is called only if a stop has scores to compare with.
+        New files that fail the data checks are like no others, since accepting them must not let those in.
         """
-        scored = cache(lambda: review_new_files().on_new_rows)
+        reviewed = cache(review_new_files)
         alike = []
         for name, stop in self._stop_of_each_file().items():
             entry = self._registry.entries[stop]
             if not isinstance(entry, Decision):
                 continue
             earlier = {task: each for task, each in entry.champion_on_new_rows.items() if has_decayed(each)}
-            if any(task in scored() and has_decayed_as_far(scored()[task], each) for task, each in earlier.items()):
+            if not earlier or any(each.is_harmful for each in reviewed().findings):
+                continue
+            scores = reviewed().on_new_rows
+            if any(task in scores and has_decayed_as_far(scores[task], each) for task, each in earlier.items()):
                 alike.append(name)
         return alike
 

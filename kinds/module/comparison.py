@@ -154,8 +154,10 @@ def _evidence(
 def _placeholder_label(old: Items, champion: ModuleChampion, challenger: ModuleLearner, score: Scorer) -> str | None:
     """Describe a class label that was rare in the `old` items, and now stands for a missing one."""
     new = _new_dev_items(champion, champion.rows.marks)
+    if not score.data.can_score(new):
+        return None
     before = labelled_items(challenger, old, score.data.batch_size)
-    if not (before and score.data.can_score(new)):
+    if before is None:
         return None
     sample = new.items(challenger, score.copies).sample(MOST_COMPARED_ROWS).shuffled()
     now = labelled_items(challenger, sample, score.data.batch_size)

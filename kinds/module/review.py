@@ -131,7 +131,7 @@ def _placeholders(champion: ModuleChampion, new: Match, place: str, score: Score
         for file in _unknown_files(champion, new.taken):
             # A dataset may need several files together.
             with suppress(InputError):
-                found += findings_in(Selection([file]).items(model.learner, score.copies), file.name, file.name)
+                found += findings_in(_match(champion, model, Selection([file])).items, file.name, file.name)
     return found or findings_in(new.items, place, None)
 
 

@@ -25,7 +25,7 @@ _MOST_BATCHES = 8
 class ConstantModel:
     """The scores of a model that knows the targets but no inputs, and whether its loss is a squared error.
 
-    `lead` is how far the trained module's loss is below its own.
+    If it is, `lead` is how far the trained module's loss is below its own.
     """
 
     metrics: Metrics
@@ -38,8 +38,10 @@ class ConstantModel:
         with suppress(InputError):
             with average_output(trained.module):
                 constant = _on_first_batches(trained, items, batch_size)
+            if not _has_squared_loss(trained, items, batch_size):
+                return cls(constant.metrics())
             lead = constant.loss - _on_first_batches(trained, items, batch_size).loss
-            return cls(constant.metrics(), _has_squared_loss(trained, items, batch_size), lead)
+            return cls(constant.metrics(), has_squared_loss=True, lead=lead)
         return cls({})
 
 
