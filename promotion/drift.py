@@ -29,9 +29,7 @@ def find_drift(task: str, evidence: TaskEvidence, night: Circumstances) -> Drift
     drift. The `later` rows, which came after a night that was held for it, confirm it by a win if they are like the
     held ones, or refute it by losses. It stays refuted while the refuted rows are still in the data.
     """
-    # A short window slides past all the champion's rows during the wait. The held rows show that it only slid.
-    is_replaced = evidence.is_replaced and not night.has_held_rows
-    if evidence.is_rewritten or is_replaced or night.is_suspect:
+    if evidence.is_rewritten or evidence.is_replaced or night.is_suspect:
         return None
     if night.has_refuted_rows:
         return Drift.REFUTED

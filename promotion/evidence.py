@@ -125,8 +125,9 @@ class Circumstances:
     is_accepted: bool = False
     # Whether a file has stopped an earlier night.
     is_suspect: bool = False
-    # Whether rows are still there that looked like drift, and whether that was then refuted.
-    has_held_rows: bool = False
+    # Whether a sliding window has fewer rows than the champion had, since files are left out.
+    is_short_of_rows: bool = False
+    # Whether rows are still there that looked like drift, and were then refuted.
     has_refuted_rows: bool = False
     # By task: whether the champion's predictions fail on the new rows, how far it is behind the best of its line, and
     # the loss that was accepted on an earlier night.

@@ -291,7 +291,10 @@ def _on_dev_rows(comparison: Comparison, night: Circumstances, config: Config) -
 def _clear_losses(
     comparison: Comparison, night: Circumstances, losses: Mapping[str, float], scores: str
 ) -> Iterator[str]:
-    """Yield the reasons to reject a challenger that is worse on the new rows, or after many small losses."""
+    """Yield the reasons to reject a challenger that is worse on the new rows, or after many small losses.
+
+    With fewer rows than the champion had, a loss is likely, so even a vague one counts.
+    """
     for task, evidence in comparison.evidence.items():
         old = evidence.old_and_unknown or evidence.old
         new = evidence.new
@@ -301,6 +304,13 @@ def _clear_losses(
         )
         if new and new.difference.is_loss(share, CLEAR_ERRORS) and not gains_elsewhere:
             yield f"On {task!r} it is clearly worse on the new rows. {scores}"
+        if (
+            night.is_short_of_rows
+            and old
+            and old.difference.is_loss(SUSPECT_LOSS, 0)
+            and not _gains_on_new_rows(evidence)
+        ):
+            yield f"On {task!r} it has fewer rows than the champion had, and is worse. {scores}"
         if old and old.difference.change > 0 and losses[task] > max(share, CLEAR_ERRORS * old.difference.error):
             if night.losses.get(task):
                 yield f"On {task!r} its loss and those of earlier versions add up to {losses[task]:.1%}. {scores}"
@@ -308,11 +318,15 @@ def _clear_losses(
                 yield f"On {task!r} it is clearly worse on the old rows. {scores}"
 
 
+def _gains_on_new_rows(evidence: TaskEvidence) -> bool:
+    """Whether the challenger leads on the new rows, or on the newest of them, by more than a standard error."""
+    return any(each.difference.is_gain(SUSPECT_ERRORS) for each in (*evidence.on_new_rows, *evidence.later))
+
+
 def _loss_so_far(evidence: TaskEvidence, earlier: float) -> float:
     """Add tonight's loss on old rows to those of earlier nights. A gain on the new rows pays for them all."""
-    on_new_rows = [*evidence.on_new_rows, *evidence.later]
     old = evidence.old_and_unknown or evidence.old
-    if old is None or any(each.difference.is_gain(SUSPECT_ERRORS) for each in on_new_rows):
+    if old is None or _gains_on_new_rows(evidence):
         return 0.0
     if old.difference.error > CLEAR_LOSS:
         # So vague a figure says nothing about a small loss.

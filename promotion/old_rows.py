@@ -40,12 +40,17 @@ class OldRows:
 
 
 def trace_old_rows(
-    earlier: KeyedRows, tonight: KeyedRows, times: DiskArray | None = None, start: float = -np.inf
+    earlier: KeyedRows,
+    tonight: KeyedRows,
+    times: DiskArray | None = None,
+    start: float = -np.inf,
+    order: DiskArray | None = None,
 ) -> OldRows:
     """Work out which of the earlier rows have aged out, and what share of them was rewritten.
 
     A row has aged out if tonight's window leaves it out, or if it vanished and all that are left are newer. Without
-    `times`, later rows are newer. `start` is the time of tonight's oldest row, which decides if no row is left.
+    `times`, later rows are newer, by their places in `order` or else as they stand. `start` is the time of tonight's
+    oldest row, which decides if no row is left.
     Rewritten rows are those that changed, vanished other than by age, or were copied more often than is usual in this
     data.
     """
@@ -64,8 +69,8 @@ def trace_old_rows(
         return OldRows(is_aged, 0.0, "Hardly any of the old rows is left as it was.", is_replaced=True)
     if changes.vanished:
         if times is None:
-            times = positions(count)
-            (oldest,) = selected(times, is_left)[by_chance : by_chance + 1]
+            times = order or positions(count)
+            oldest = _place_of_a_row_left(is_left, times, by_chance)
         else:
             oldest = min(times[span][is_left[span]].min(initial=np.inf) for span in is_left.spans())
         for span in is_left.spans():
@@ -84,6 +89,15 @@ def are_still_there(earlier: KeyedRows, tonight: KeyedRows) -> bool:
     """Say whether tonight has all rows that were new or changed on an earlier night."""
     keys = earlier.lineage().keys_marked(RowMark.NEW | RowMark.CHANGED)
     return not count_rows(np.invert, is_among(keys, tonight.keys()))
+
+
+def _place_of_a_row_left(is_left: DiskArray, places: DiskArray, skipped: int) -> int:
+    """Give the first of the `places` whose row is left, after skipping so many."""
+    by_place = DiskArray(len(places), bool)
+    for span in places.spans():
+        by_place[places[span]] = is_left[span]
+    (place,) = selected(positions(len(places)), by_place)[skipped : skipped + 1]
+    return int(place)
 
 
 def _usual_repeats(earlier: KeyedRows, changes: RowChanges) -> float:

@@ -3,7 +3,9 @@
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, cached_property
+from pathlib import PurePosixPath
 
+from shardfit.data.rows.time_order import with_numbers_by_value
 from shardfit.kinds.ancestors import Champion
 from shardfit.kinds.protocol import Kind, Review
 from shardfit.promotion.decay import has_decayed, has_decayed_as_far
@@ -124,11 +126,19 @@ class BadFiles:
 
     @property
     def arrived(self) -> dict[str, str]:
-        """The hash of each file that is new to the champion, unless all are.
+        """The hash of each file that is new to the champion, unless a new export has replaced all of its files.
 
-        With no old file left, as when a query gives a new one each night, there is nothing to go on with.
+        There is then nothing to go on with, as when a query gives a new file each night.
         """
-        return self._new if len(self._new) < len(self._tonight) else {}
+        return self._new if len(self._new) < len(self._tonight) or self.has_window_moved_on else {}
+
+    @property
+    def has_window_moved_on(self) -> bool:
+        """Whether a sliding window of several files has left all the champion's behind: tonight's follow by name."""
+        # Folders do not count, since each export of the whole history may get one of its own.
+        old = [with_numbers_by_value(PurePosixPath(name).name) for name in self._of_the_champion or ()]
+        new = [with_numbers_by_value(PurePosixPath(name).name) for name in self._tonight]
+        return bool(old) and len(new) > 1 and max(old) < min(new)
 
     @cached_property
     def _new(self) -> dict[str, str]:
@@ -156,6 +166,11 @@ def alike_sentence(names: Sequence[str]) -> str:
         f"The champion does about as badly on the new rows as on {shown_names(names)}, which stopped an earlier night. "
         "So they are judged together."
     )
+
+
+def taken_back_sentence(names: Sequence[str]) -> str:
+    """Write the sentence that names the blamed files on which a challenger that passed was trained after all."""
+    return f"Taken back, after stopping an earlier night: {shown_names(names)}."
 
 
 def arrival_sentences(names: Iterable[str], left_out: Sequence[str]) -> list[str]:

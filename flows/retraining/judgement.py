@@ -1,7 +1,8 @@
 """What the gate is told about a night from the registry's log, and what it makes of it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from shardfit.flows.training.recipe import Recipe
 from shardfit.kinds.protocol import Challenger, Night, Review
@@ -28,6 +29,11 @@ class Judgement:
     result: TrainResult
     challenger: Challenger
     comparison: Comparison
+
+    def with_remark(self, sentence: str) -> Self:
+        """Return a copy with a sentence added to the reason."""
+        reason = f"{self.ruling.reason} {sentence}".strip()
+        return replace(self, ruling=replace(self.ruling, reason=reason))
 
 
 def circumstances_of(
@@ -65,6 +71,7 @@ def circumstances_of(
         has_same_settings=has_same_settings,
         has_grown=review.has_grown and not review.fails_on_new_rows and not lost_nights,
         is_accepted=registry.has_accepted(tonight.data),
+        is_short_of_rows=is_short_of_rows,
         fails_on_new_rows=review.fails_on_new_rows,
         losses=promotion.losses,
         accepted_losses=next((each.losses for each in decisions if each.waived == "data checks"), {}),

@@ -148,7 +148,11 @@ class Ledger:
         found = {task: KeyedRows(self.registry.home, name) for task, name in held.rows.items()}
         return {task: rows for task, rows in found.items() if rows.exists()}
 
-    def has_held_rows(self) -> bool:
+    def has_window_moved_on(self) -> bool:
+        """Whether the files' names, or the rows of a night that was held for drift, show that a window only slid."""
+        return bool(self.bad_files and self.bad_files.has_window_moved_on) or self._has_held_rows()
+
+    def _has_held_rows(self) -> bool:
         """Whether tonight still has the new rows of a night that was held for drift."""
         held = self.registry.held_for_drift()
         return held is not None and self._has_rows_of(held)
@@ -156,7 +160,7 @@ class Ledger:
     def has_refuted_rows(self) -> bool:
         """Whether tonight still has the rows of a night whose drift turned out to be a fault."""
         decisions = (entry for entry in self.registry.since_the_champion() if isinstance(entry, Decision))
-        return any(each.refutes_drift for each in decisions) and self.has_held_rows()
+        return any(each.refutes_drift for each in decisions) and self._has_held_rows()
 
     def note_rows(self, recipe: Recipe, champion: Champion | None) -> None:
         """Say how tonight's rows differ from the champion's, and refuse them if none can judge a challenger.

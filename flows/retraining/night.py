@@ -64,7 +64,7 @@ def judge_data(venue: Venue, kind: Kind, champion: Champion | None, *, is_suspec
         judgement = _judge_incrementally(training, champion)
     else:
         judgement = training.from_scratch()
-    return _with_remark(judgement, " ".join(ignored_sentences(partial_columns)))
+    return judgement.with_remark(" ".join(ignored_sentences(partial_columns)))
 
 
 def review_new_rows(venue: Venue, kind: Kind, champion: Champion) -> Review:
@@ -99,8 +99,8 @@ class _Training:
         reseeded = self.recipe.kind.under(config.model_copy(update={"seed": seed}))
         second = self._on_all_rows(_read(self.venue, reseeded, self.night.champion), is_suspect=True)
         if second.ruling.passes:
-            return _with_remark(second, f"It has the seed {seed}, since the model of seed {config.seed} was unlucky.")
-        return _with_remark(first, "A model with another seed did not pass either.")
+            return second.with_remark(f"It has the seed {seed}, since the model of seed {config.seed} was unlucky.")
+        return first.with_remark("A model with another seed did not pass either.")
 
     def _on_all_rows(self, standing: Recipe, *, is_suspect: bool) -> Judgement:
         """Train one challenger on all rows, and judge it.
@@ -122,7 +122,7 @@ class _Training:
         if not judgement.ruling.passes:
             announce(Status(f"The update did not pass the gate. {judgement.ruling.reason}"))
             return "an update did not pass the gate"
-        return _with_remark(judgement, f"It is an incremental update of version {champion.version.number}.")
+        return judgement.with_remark(f"It is an incremental update of version {champion.version.number}.")
 
 
 def _judge_incrementally(training: _Training, champion: Champion) -> Judgement:
@@ -138,7 +138,7 @@ def _judge_incrementally(training: _Training, champion: Champion) -> Judgement:
             return updated
         reason = updated
     announce(Notice(f"Training starts from scratch: {reason}."))
-    judgement = _with_remark(training.from_scratch(), f"It was trained from scratch: {reason}.")
+    judgement = training.from_scratch().with_remark(f"It was trained from scratch: {reason}.")
     if judgement.ruling.passes or any(each.is_rewritten for each in judgement.comparison.evidence.values()):
         return judgement
     # Updates may have taken the champion further than one training gets, and the data is not to blame for that.
@@ -146,7 +146,7 @@ def _judge_incrementally(training: _Training, champion: Champion) -> Judgement:
         announce(Status(f"That did not pass the gate. {judgement.ruling.reason}"))
         updated = training.by_an_update(champion)
         if isinstance(updated, Judgement):
-            return _with_remark(updated, f"A training from scratch did not pass the gate. It was due because {reason}.")
+            return updated.with_remark(f"A training from scratch did not pass the gate. It was due because {reason}.")
     return judgement
 
 
@@ -190,28 +190,27 @@ def _train_and_judge(venue: Venue, night: Night, review: Review, recipe: Recipe,
     night = replace(night, rows=recipe.rows, held_rows=ledger.rows_held_for_drift())
     challenger = _challenger(run, result, spec.data)
     comparison = compare_step(engine, CompareJob(night, review, challenger))
+    if ledger.has_window_moved_on():
+        _past_the_old_rows(comparison)
     for note in comparison.notes:
         announce(Notice(note))
     allowed = _less_optimism(comparison, run, result, night.champion, config.training.directions)
     circumstances = circumstances_of(
         night, review, allowed, ledger.registry, ledger.fingerprints, lacks_files=bool(ledger.left_out)
     )
-    circumstances = replace(
-        circumstances,
-        is_suspect=is_suspect,
-        has_held_rows=ledger.has_held_rows(),
-        has_refuted_rows=ledger.has_refuted_rows(),
-    )
+    circumstances = replace(circumstances, is_suspect=is_suspect, has_refuted_rows=ledger.has_refuted_rows())
     ruling = ledger.reject_if_rolled_back(result) or decide(comparison, circumstances, config)
     if not circumstances.is_accepted:
         ruling = held_to_segments(ruling, comparison.breakdowns)
     return Judgement(ruling, night, recipe, review, run, result, challenger, comparison)
 
 
-def _with_remark(judgement: Judgement, sentence: str) -> Judgement:
-    """Add a sentence to the reason of a judgement."""
-    reason = f"{judgement.ruling.reason} {sentence}".strip()
-    return replace(judgement, ruling=replace(judgement.ruling, reason=reason))
+def _past_the_old_rows(comparison: Comparison) -> None:
+    """Note in each task's evidence that its old rows are gone only because a sliding window has moved on."""
+    for evidence in comparison.evidence.values():
+        if evidence.is_replaced:
+            evidence.is_replaced = False
+            evidence.history = ""
 
 
 def _review(engine: Engine, night: Night) -> Review:

@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from shardfit.core.errors import InputError
-from shardfit.flows.retraining.bad_files import BadFiles, alike_sentence, left_out_sentence
+from shardfit.flows.retraining.bad_files import BadFiles, alike_sentence, left_out_sentence, taken_back_sentence
 from shardfit.flows.retraining.judgement import Judgement
 from shardfit.flows.retraining.night import Venue, judge_data, review_new_rows
 from shardfit.flows.retraining.stops import BrokenDataError
@@ -34,6 +34,10 @@ def run_night(venue: Venue, kind: Kind) -> tuple[Decision, Judgement]:
     Unless it is rejected, copies of some rows are stored too (`keep_step`), for later models to be scored on.
     """
     judgement = _judge_night(venue, kind)
+    blamed = venue.ledger.bad_files.blamed if venue.ledger.bad_files else []
+    taken_back = [name for name in blamed if name not in venue.ledger.left_out]
+    if taken_back and judgement.ruling.outcome == "promoted":
+        judgement = judgement.with_remark(taken_back_sentence(taken_back))
     if judgement.ruling.outcome != "rejected":
         keep_step(venue.engine, judgement.night)
     champion = judgement.night.champion
@@ -57,12 +61,12 @@ def _judge_night(venue: Venue, kind: Kind) -> Judgement:
     if not bad_files.has_other_new_files:
         return _judge_together(venue, kind)
     ledger.left_out = bad_files.blamed
-    alike = bad_files.like(partial(review_new_rows, venue, kind.without(bad_files.blamed), ledger.champion))
+    alike = bad_files.like(partial(review_new_rows, venue, _without(kind, bad_files.blamed), ledger.champion))
     if not alike:
         return _judge_apart(venue, kind, bad_files)
     announce(Notice(alike_sentence(alike)))
     ledger.left_out = [name for name in bad_files.blamed if name not in alike]
-    return _judge_together(venue, kind.without(ledger.left_out))
+    return _judge_together(venue, _without(kind, ledger.left_out))
 
 
 def _judge_together(venue: Venue, kind: Kind) -> Judgement:
@@ -82,7 +86,7 @@ def _judge_apart(venue: Venue, kind: Kind, bad_files: BadFiles) -> Judgement:
     cause = "The champion still cannot predict their labels."
     try:
         if not _are_still_unpredictable(venue, kind, bad_files, tried):
-            with_them = _judge_or_repair(venue, kind.without(ledger.left_out), is_suspect=True)
+            with_them = _judge_or_repair(venue, _without(kind, ledger.left_out), is_suspect=True)
             if with_them.ruling.passes:
                 return with_them
             cause = with_them.ruling.reason
@@ -93,7 +97,15 @@ def _judge_apart(venue: Venue, kind: Kind, bad_files: BadFiles) -> Judgement:
     announce(Notice(left_out_sentence(bad_files.blamed)))
     announce(Status(f"With {', '.join(tried)}: {cause}"))
     ledger.left_out = bad_files.blamed
-    return _judge_or_repair(venue, kind.without(bad_files.blamed), is_suspect=False)
+    return _judge_or_repair(venue, _without(kind, bad_files.blamed), is_suspect=False)
+
+
+def _without(kind: Kind, names: Collection[str]) -> Kind:
+    """Leave these training files out, and do not let the data checks miss their rows. The gate measures the cost."""
+    config = kind.config
+    kept_share = 1 - len(names) / len(kind.training_files())
+    retrain = config.retrain.model_copy(update={"min_kept_rows": kept_share * config.retrain.min_kept_rows})
+    return kind.without(names).under(config.model_copy(update={"retrain": retrain}))
 
 
 def _are_still_unpredictable(venue: Venue, kind: Kind, bad_files: BadFiles, names: Collection[str]) -> bool:

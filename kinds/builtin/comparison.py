@@ -230,11 +230,12 @@ class _Judge:
     def _history_of(self, earlier: KeyedRows) -> OldRows:
         """Trace which of the champion's rows have changed, vanished, or only aged out before tonight's first date."""
         time = self._old.time
-        times = TypedRows.of(earlier).times(time) if time else None
+        if not time:
+            return trace_old_rows(earlier, self._rows, order=TypedRows.of(earlier).order())
         start = -np.inf
-        if time and self._rows.index().time == time:
+        if self._rows.index().time == time:
             start = min(block.min() for block in self._typed.times(time).blocks())
-        return trace_old_rows(earlier, self._rows, times, start)
+        return trace_old_rows(earlier, self._rows, TypedRows.of(earlier).times(time), start)
 
     def on_later_rows(self, marks: DiskArray) -> list[Paired]:
         """Compare both models on the rows that came after an earlier night's decision was put off for more data.

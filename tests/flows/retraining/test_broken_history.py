@@ -149,11 +149,46 @@ def test_drift_is_confirmed_though_the_window_has_slid_past_all_old_rows(agency)
     for gone, new in [((0, 1), (4, 5)), ((2, 3), (6, 7))]:
         for number in gone:
             (agency.data / f"{number}.csv").unlink()
-        agency.export(new, drifted)
+        # These names say nothing of a window.
+        for number in new:
+            write(drifted(flats(number)), agency.data / f"{'3a' if number < 6 else '2a'}{number}.csv")
         result = agency.retrain()
         decisions.append(result.decision)
     assert decisions == ["held", "promoted"]
     assert result.row_changes["main"].unchanged == 0
+
+
+def test_a_window_over_files_with_unpadded_numbers_rewrites_nothing(prefect_url, tmp_path):
+    agency = Agency(tmp_path)
+    agency.export([8, 9, 10])
+    agency.retrain()
+    (agency.data / "8.csv").unlink()
+    agency.export([11], drifted)
+    result = agency.retrain()
+    assert result.decision == "held" and "gone" not in result.reason
+
+
+def test_drift_goes_through_though_the_window_moved_on_while_no_night_ran(agency):
+    for number in range(4):
+        (agency.data / f"{number}.csv").unlink()
+    agency.export([8, 9, 10], drifted)
+    assert agency.retrain().decision == "held"
+    (agency.data / "8.csv").unlink()
+    agency.export([11], drifted)
+    assert agency.retrain().decision == "promoted"
+
+
+def test_sound_nights_go_on_without_the_bad_files_that_fill_a_window(agency):
+    for number in (4, 5, 6):
+        (agency.data / f"{number - 4}.csv").unlink()
+        agency.export([number], lambda rows: rows.eval("price = price * 100"))
+        with pytest.raises(InputError, match=rf"{number}\.csv: the target"):
+            agency.retrain()
+    (agency.data / "3.csv").unlink()
+    agency.export([7])
+    result = agency.retrain()
+    assert result.row_changes["main"].new == 500
+    assert re.search(r"Left out.*4\.csv.*5\.csv.*6\.csv", result.reason)
 
 
 def test_drift_in_one_growing_file_is_confirmed_too(agency):
@@ -289,6 +324,16 @@ def test_later_nights_go_on_without_a_bad_file_until_it_is_repaired(agency):
     assert "earlier night" not in agency.retrain().reason
 
 
+def test_a_night_says_that_it_took_a_harmless_file_back(agency, monkeypatch):
+    agency.export([4])
+    with monkeypatch.context() as patch:
+        patch.setattr(night, "decide", lambda *_: Ruling("stopped", "The challenger was unlucky."))
+        with pytest.raises(InputError, match="unlucky"):
+            agency.retrain()
+    agency.export([5, 6])
+    assert re.search(r"Taken back, after stopping an earlier night: \S*4\.csv", agency.retrain().reason)
+
+
 @pytest.mark.thorough
 def test_a_bad_file_does_not_keep_out_a_sound_one_that_was_blamed_later(agency, monkeypatch):
     agency.export([4], lambda rows: rows.drop(columns="price"))
@@ -314,13 +359,13 @@ def test_a_few_random_labels_stay_out_though_a_model_would_shrug_them_off(agency
     assert (result.decision, result.row_changes["main"].new) == ("promoted", 8000)
 
 
-def test_a_bad_file_stays_suspect_when_a_window_has_lost_all_old_files(agency, monkeypatch):
+def test_a_bad_file_stays_suspect_when_all_old_files_are_replaced(agency, monkeypatch):
     agency.export([4], shuffled)
     with pytest.raises(InputError, match=r"4\.csv"):
         agency.retrain()
     for number in range(4):
         (agency.data / f"{number}.csv").unlink()
-    agency.export([5, 6, 7])
+    write(flats(5, 2000), agency.data / "0-again.csv")
     monkeypatch.setattr(
         night, "decide", lambda _, tonight, __: Ruling("rejected" if tonight.is_suspect else "promoted", "")
     )
