@@ -219,6 +219,10 @@ def _loss_on_old_rows(task: str, evidence: TaskEvidence, night: Circumstances) -
         return None
     share = night.clear_loss(task)
     errors = CLEAR_ERRORS
+    on_new_rows = [each.difference for each in evidence.on_new_rows]
+    if any(each.is_gain(CLEAR_ERRORS) and -each.change > share for each in on_new_rows):
+        # Luck cannot explain such a gain. So the new rows differ, and the loss may be their doing.
+        share = CLEAR_LOSS
     if evidence.is_rewritten or night.is_suspect:
         share = max(SUSPECT_LOSS, SUSPECT_ERRORS * night.luck(task))
         errors = SUSPECT_ERRORS

@@ -34,11 +34,11 @@ class BadFiles:
         return {name: sha256 for name, sha256 in self.arrived.items() if name in wanted or mentions(reason, name)}
 
     def all_new(self) -> dict[str, str]:
-        """Give the hashes of the new files, unless an old one has changed and may as well be the cause."""
+        """Give the hashes of the new files, unless all are new, or an old one has changed and may be the cause."""
         known = self._of_the_champion or {}
         if any(known[name] != sha256 for name, sha256 in self._tonight.items() if name in known):
             return {}
-        return dict(self.arrived)
+        return dict(self._new) if len(self._new) < len(self._tonight) else {}
 
     @property
     def blamed(self) -> list[str]:

@@ -1,6 +1,7 @@
 """What the gate is told about a night from the registry's log, and what it makes of it."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -50,7 +51,7 @@ def circumstances_of(
     `allowed` has the challenger's dev scores, less the optimism that comes from choosing on dev rows. A lost night is
     other data whose challenger did not replace this champion. After one, new labels or ids (`has_grown`) no longer
     count, and after several, nor do new rows on which the champion does as usual. `lacks_files` says that files are
-    left out.
+    left out. A night that was short of rows for that reason is not lost.
     """
     if night.champion is None:
         return Circumstances(night.kind.baseline, allowed)
@@ -59,11 +60,12 @@ def circumstances_of(
     # Luck must not excuse a loss that new settings may have caused.
     earlier = _promotions_by_data_alone(registry)[-MOST_PROMOTIONS:] if has_same_settings else []
     decisions = [entry for entry in registry.since_the_champion() if isinstance(entry, Decision)]
-    lost_nights = len({each.fingerprints.data for each in decisions} - {tonight.data})
+    on_all_rows = [each for each in decisions if not (each.left_out and _has_shrunk(each.row_changes.values()))]
+    lost_nights = len({each.fingerprints.data for each in on_all_rows} - {tonight.data})
     usual = [task for task, each in review.on_new_rows.items() if _are_usual(each)]
     changes = [rows.index().changes for rows in night.rows.values()]
     # A sliding window that lacks a file has fewer rows, and sound new files are not to blame for the loss.
-    is_short_of_rows = lacks_files and any(each and each.vanished > each.new for each in changes)
+    is_short_of_rows = lacks_files and _has_shrunk(changes)
     return Circumstances(
         baseline=night.kind.baseline,
         allowed=allowed,
@@ -95,6 +97,11 @@ def _promotions_by_data_alone(registry: Registry) -> list[Decision]:
         if each.against and settings.get(each.against) == each.fingerprints.settings and not each.waived
         if not any(map(has_decayed, each.champion_on_new_rows.values()))
     ]
+
+
+def _has_shrunk(changes: Iterable[RowChanges | None]) -> bool:
+    """Whether some task has fewer rows than the champion had."""
+    return any(each and each.vanished > each.new for each in changes)
 
 
 def _is_unchanged(changes: RowChanges | None) -> bool:

@@ -111,6 +111,8 @@ def ruling_for(old, new, rewritten=0.0, gate=None, later=(), **night):
         (paired(0.3), paired(-0.3, evidence=0.5), {}, "stopped"),
         (paired(0.0), paired(0.0, evidence=0.5), {"fails_on_new_rows": ["main"]}, "stopped"),
         (paired(0.01), paired(0.2), {}, "rejected"),
+        (paired(0.1), paired(-0.1), {"earlier_changes": {"main": [0.06, -0.07, 0.05, -0.04]}}, "promoted"),
+        (paired(0.1), paired(-0.7), {"earlier_changes": {"main": [0.06, -0.07, 0.05, -0.04]}}, "held"),
         (paired(0.05, error=0.1), paired(0.0), {"is_short_of_rows": True}, "rejected"),
         (paired(0.05, error=0.1), paired(-0.1), {"is_short_of_rows": True}, "promoted"),
         (paired(-0.005), paired(0.2), {}, "rejected"),

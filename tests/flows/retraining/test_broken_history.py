@@ -178,6 +178,16 @@ def test_drift_goes_through_though_the_window_moved_on_while_no_night_ran(agency
     assert agency.retrain().decision == "promoted"
 
 
+def test_a_stop_does_not_blame_every_file_of_a_window(agency, monkeypatch):
+    for number in range(4):
+        (agency.data / f"{number}.csv").unlink()
+    agency.export([4, 5, 6, 7])
+    monkeypatch.setattr(night, "decide", lambda *_: Ruling("stopped", "The challenger was unlucky."))
+    with pytest.raises(InputError, match="unlucky"):
+        agency.retrain()
+    assert agency.registry.decisions[-1].blamed == {}
+
+
 def test_sound_nights_go_on_without_the_bad_files_that_fill_a_window(agency):
     for number in (4, 5, 6):
         (agency.data / f"{number - 4}.csv").unlink()

@@ -21,7 +21,7 @@ def new_rows(loss, error=0.0):
     return NewRows(rows=700, metrics={"loss": loss}, promised={"loss": 1.0}, errors={"loss": error})
 
 
-def circumstances(settings, review, drifts=(), changes=None, lost_nights=0, lacks_files=False):
+def circumstances(settings, review, drifts=(), changes=None, lost_nights=0, lacks_files=False, **then):
     promotions = {}
     for earlier, (its_settings, change) in enumerate(HISTORY):
         promotions[earlier + 1] = Stub(
@@ -33,7 +33,7 @@ def circumstances(settings, review, drifts=(), changes=None, lost_nights=0, lack
             on_old_rows={"main": Stub(change=change)} if earlier else {},
         )
     lost = [
-        Decision.model_construct(fingerprints=Fingerprints(data=str(night), settings=settings, gate=""))
+        Decision.model_construct(fingerprints=Fingerprints(data=str(night), settings=settings, gate=""), **then)
         for night in range(lost_nights)
     ]
     registry = Stub(promotions=promotions, since_the_champion=lambda: lost, has_accepted=lambda _: False)
@@ -66,4 +66,12 @@ def test_usual_rows_are_not_blamed_while_a_window_lacks_a_file(new, lacks_files,
     changes = RowChanges(unchanged=2000, new=new, changed=0, repeated=0, vanished=1000, columns={})
     review = Review(on_new_rows={"main": new_rows(1.0)})
     found = circumstances("wide", review, changes=changes, lost_nights=3, lacks_files=lacks_files)
+    assert found.has_usual_new_rows == usual
+
+
+@pytest.mark.parametrize(("left_out", "usual"), [(("bad.csv",), ["main"]), ((), [])])
+def test_nights_that_were_short_of_rows_do_not_count_against_later_files(left_out, usual):
+    fewer = {"main": RowChanges(unchanged=2000, new=500, changed=0, repeated=0, vanished=1000, columns={})}
+    review = Review(on_new_rows={"main": new_rows(1.0)})
+    found = circumstances("wide", review, lost_nights=3, left_out=left_out, row_changes=fewer)
     assert found.has_usual_new_rows == usual
