@@ -64,6 +64,11 @@ class ReferenceRows:
         table = self.rows.blocks.read(index.table)
         return (table, index.files) if len(table) else None
 
+    def without_aged(self, table: pa.Table, is_aged: DiskArray) -> pa.Table:
+        """Drop from a `table` of these rows those that have aged out. `is_aged` flags each of the version's rows."""
+        aged_keys = selected(self.rows.keys(), is_aged)
+        return table.filter(~is_among(DiskArray.holding(table[KEY].to_numpy()), aged_keys)[:])
+
     def block_names(self) -> set[str]:
         """Return the names of the blocks that hold the rows and their files."""
         index = self._index()

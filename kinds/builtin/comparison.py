@@ -273,9 +273,8 @@ class _Judge:
         if stored is None:
             return None
         table, _ = stored
-        aged_keys = selected(earlier.keys(), history.is_aged)
-        is_aged = is_among(DiskArray.holding(table[KEY].to_numpy()), aged_keys)[:]
-        return OldWeights.of(earlier, self._rows).applied_to(table.filter(~is_aged)).drop_columns([KEY])
+        table = ReferenceRows(earlier).without_aged(table, history.is_aged)
+        return OldWeights.of(earlier, self._rows).applied_to(table).drop_columns([KEY])
 
     def _with_new_dates(self, old: pa.Table) -> pa.Table | None:
         """Give old rows the dates of the new rows, or return None if there are no such dates.

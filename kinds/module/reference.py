@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardfit.core.errors import DamageError
-from shardfit.data.rows.disk_array import DiskArray, is_among, selected
+from shardfit.data.rows.disk_array import DiskArray
 from shardfit.data.rows.holdout import MOST_REFERENCE_BYTES
 from shardfit.data.rows.keyed_rows import KeyedRows
 from shardfit.data.rows.marks import RowMark, has
@@ -102,7 +102,7 @@ def _laid_out(rows: KeyedRows, folder: Path, traits: Traits, is_aged: DiskArray 
         return None
     table, files = found
     if is_aged is not None:
-        table = table.filter(~is_among(DiskArray.holding(table[KEY].to_numpy()), selected(rows.keys(), is_aged))[:])
+        table = ReferenceRows(rows).without_aged(table, is_aged)
     if FILE_HASH in table.column_names:
         left = set(table[FILE_HASH].to_pylist())
         files = {name: block for name, block in files.items() if block.sha256 in left}
